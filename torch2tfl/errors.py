@@ -1,0 +1,60 @@
+"""Refusals, as data and as text for people."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+PLACES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing in the way of a conversion, at one place in the user's model. Unknown fields are empty."""
+
+    operator: str
+    hint: str
+    module: str = ""
+    file: str = ""
+    line: int = 0
+    code: str = ""
+
+    @property
+    def place(self) -> str:
+        parts = (self.module, f"{self.file}:{self.line}" if self.file else "", self.code)
+        return "   ".join(filter(None, parts))
+
+
+class ConversionError(Exception):
+    """Every refusal. `summary` is its first paragraph, and `problems` says where in the model the causes are."""
+
+    def __init__(self, summary: str, problems: Iterable[Problem] = ()) -> None:
+        self.summary = summary
+        self.problems = tuple(problems)
+        super().__init__(summary, self.problems)
+
+    def __str__(self) -> str:
+        groups: dict[tuple[str, str], list[Problem]] = {}
+        for problem in self.problems:
+            groups.setdefault((problem.operator, problem.hint), []).append(problem)
+        return "\n\n".join([self.summary, *map(_paragraph, groups.values())])
+
+
+class Unsupported(Exception):
+    """Raised by a rule that cannot convert its arguments. The text is the reason and a way forward."""
+
+
+def cannot_convert(model: str, problems: list[Problem]) -> ConversionError:
+    count = len({problem.operator for problem in problems})
+    return ConversionError(f"{count} operator{'s' * (count != 1)} in {model} cannot be converted", problems)
+
+
+def _paragraph(problems: list[Problem]) -> str:
+    first = problems[0]
+    places = dict.fromkeys(problem.place for problem in problems if problem.place)
+    lines = list(itertools.islice(places, PLACES_SHOWN))
+    if len(places) > PLACES_SHOWN:
+        lines.append(f"and {len(places) - PLACES_SHOWN} more places")
+    lines += first.hint.splitlines()
+    uses = "once" if len(problems) == 1 else f"{len(problems)} times"
+    heading = [f"  {first.operator}, used {uses}"] if first.operator else []
+    return "\n".join(heading + [f"    {line}" for line in lines])
