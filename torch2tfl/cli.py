@@ -1,0 +1,249 @@
+"""The commands: parse, call the library, print. torch is imported only once the command line has been accepted."""
+
+import dataclasses
+import fnmatch
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from torch2tfl import console
+from torch2tfl.errors import ConversionError
+from torch2tfl.sources.arguments import ARRAY_SUFFIXES, WEIGHT_SUFFIXES, WrongUsage, parse_arguments
+
+MODEL_HELP = """\b
+MODEL is one of these. Loading it runs its code.
+  model.py             with get_model(), or just one module class or instance
+  model.py:Name        a class, instance or function in a file
+  package.module:Name  the same, in an importable module
+  program.pt2          saved by torch.export.save
+  timm:NAME, torchvision:NAME, hf:NAME
+
+Exit status: 0 fine, 1 cannot convert or does not match, 2 wrong usage."""
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class _Commands(click.Group):
+    def main(self, args: Sequence[str] | None = None, **options: Any) -> NoReturn:  # type: ignore[override]
+        """The one place where a failure of any kind becomes a message and an exit status."""
+        try:
+            sys.exit(super().main(args, **options, standalone_mode=False))
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+            sys.exit(2)
+        except Exception as error:
+            # From the words themselves, as the failure may be that they did not parse.
+            words = sys.argv[1:] if args is None else args
+            verbose = not {"--verbose", "-v"}.isdisjoint(words)
+            wrong_usage = isinstance(error, click.UsageError | WrongUsage)
+            console.print_failure(error, _explain(error), as_json="--json" in words, verbose=verbose)
+            sys.exit(2 if wrong_usage else 1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, click.UsageError):
+        return error.format_message() + (f"\nSee {error.ctx.command_path} --help" if error.ctx else "")
+    if isinstance(error, click.Abort):
+        return "interrupted"
+    if isinstance(error, ConversionError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    return (
+        f"{type(error).__name__}: {error}\n"
+        "This is a bug in torch2tfl. Please report it with the traceback that --verbose prints."
+    )
+
+
+def _tolerance(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
+        raise click.BadParameter("must be a finite number, 0 or more")
+    return value
+
+
+def _options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+_model_options = _options(
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="An example input, such as 1,3,224,224, or a .npy or .npz file. Once for each input. "
+        "A name makes a size dynamic: image=batch,3,height,width.",
+    ),
+    click.option(
+        "--dim",
+        "dims",
+        multiple=True,
+        metavar="NAME=EXAMPLE:MIN..MAX",
+        help="The example value of a dynamic size, its range, or both: height=224:32..512.",
+    ),
+    click.option("--weights", type=_FILE, help="A safetensors file or PyTorch checkpoint to load."),
+    click.option(
+        "--model-arg", "model_args", multiple=True, metavar="KEY=VALUE", help="An argument for the constructor."
+    ),
+)
+_verify_options = _options(
+    click.option("--trials", type=click.IntRange(min=0), metavar="N", help="How many fresh random inputs to try."),
+    click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="The seed of those inputs."),
+    click.option("--rtol", type=float, callback=_tolerance, help="Relative tolerance, in place of the scaled default."),
+    click.option("--atol", type=float, callback=_tolerance, help="Absolute tolerance, in place of the scaled default."),
+)
+_output_options = _options(
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output."),
+    click.option("--verbose", "-v", is_flag=True, help="Show details, and a failure's traceback."),
+)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="torch2tfl", message="%(package)s %(version)s")
+def main() -> None:
+    """Convert PyTorch models to .tflite files, and check them in the real LiteRT interpreter."""
+
+
+@main.command(epilog=MODEL_HELP)
+@click.argument("model")
+@click.argument("out", metavar="OUT.tflite", type=click.Path(readable=False))
+@_model_options
+@click.option("--no-verify", is_flag=True, help="Write the file without running it.")
+@_verify_options
+@_output_options
+def convert(out: str, no_verify: bool, as_json: bool, verbose: bool, **options: Any) -> int:
+    """Convert MODEL, verify the result, then write it."""
+    settings = _take_settings(options)
+    if no_verify and settings:
+        raise WrongUsage(f"--{min(settings)} has no effect with --no-verify")
+    arguments = parse_arguments(**options)
+    path = _output_path(out, arguments.files)
+    with console.working() as on_stage:
+        from torch2tfl.pipeline import run_conversion
+        from torch2tfl.sources.inputs import require_examples
+        from torch2tfl.sources.loading import load_source
+        from torch2tfl.verify import Settings
+
+        source = load_source(arguments)
+        require_examples(source)
+        conversion = run_conversion(
+            source.model,
+            source.args,
+            source.kwargs,
+            dynamic_shapes=source.dynamic_shapes,
+            verification=None if no_verify else Settings(**settings),
+            on_stage=on_stage,
+        )
+        on_stage("write")
+        try:
+            conversion.model.save(path)
+        except OSError as error:
+            raise ConversionError(f"cannot write {path}: {error.strerror or error}") from error
+    result = _result(path, conversion.report, [*source.notices, *conversion.notices])
+    result["signatures"] = {
+        name: {"inputs": [*map(_spec, signature.inputs)], "outputs": [*map(_spec, signature.outputs)]}
+        for name, signature in conversion.model.signatures.items()
+    }
+    if verbose:
+        result |= {"seconds": conversion.seconds, "lowerings": dict(conversion.lowerings.most_common())}
+    return _finish(result, as_json)
+
+
+@main.command(epilog=MODEL_HELP)
+@click.argument("model")
+@click.argument("file", metavar="FILE.tflite", type=_FILE)
+@_model_options
+@_verify_options
+@_output_options
+def verify(file: Path, as_json: bool, verbose: bool, **options: Any) -> int:
+    """Run a .tflite file and compare it with MODEL."""
+    settings = _take_settings(options)
+    arguments = parse_arguments(**options)
+    with console.working() as on_stage:
+        from torch2tfl import pipeline
+        from torch2tfl.model import load
+        from torch2tfl.sources.loading import load_source
+
+        # The file first: a damaged one should not wait for a download.
+        converted = load(file)
+        source = load_source(arguments)
+        on_stage("verify")
+        report = pipeline.verify(source.model, converted, source.args, source.kwargs, **settings)
+    return _finish(_result(file, report, source.notices), as_json)
+
+
+@main.command()
+@click.argument("pattern", default="")
+@_output_options
+def ops(pattern: str, as_json: bool, verbose: bool) -> int:
+    """List the operators that convert.
+
+    PATTERN is part of a name, such as conv, or a glob, such as 'max_pool?d'.
+    """
+    from torch2tfl.catalog import operators
+
+    glob = pattern.lower().removeprefix("torch.ops.").replace("::", ".")
+    globs = (glob, f"*.{glob}") if set(glob) & set("*?[") else (f"*{glob}*",)
+    found = [one for one in operators() if any(fnmatch.fnmatchcase(one.name.lower(), glob) for glob in globs)]
+    if not found:
+        raise ConversionError(f"no operator that converts matches '{pattern}'")
+    if as_json:
+        console.print_json({"ok": True, "operators": [*map(dataclasses.asdict, found)]})
+    else:
+        console.print_table((one.name, one.how, one.note) for one in found)
+    return 0
+
+
+def _take_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """The verification options that were given. The library holds the defaults."""
+    return {name: value for name in ("trials", "seed", "rtol", "atol") if (value := options.pop(name)) is not None}
+
+
+def _output_path(text: str, sources: list[Path]) -> Path:
+    path = Path(text)
+    folder = Path(os.path.realpath(path)).parent
+    if path.is_dir() or text.endswith(("/", os.sep)):
+        raise WrongUsage(f"the output {text} is a folder. Name a file, such as {path / 'model.tflite'}")
+    if path.exists() and not path.is_file():
+        raise WrongUsage(f"the output {text} is not a regular file")
+    for source in sources:
+        if path.exists() and path.samefile(source):
+            raise WrongUsage(f"the output {text} would overwrite {source}, which the conversion reads")
+    # The suffix guards the files that no argument names: a model's neighbours, and weights that it loads itself.
+    if path.suffix.lower() in (".py", ".pt2", *WEIGHT_SUFFIXES, *ARRAY_SUFFIXES):
+        raise WrongUsage(f"the output {text} is named like a model or its data. End its name in .tflite")
+    if not folder.is_dir():
+        raise WrongUsage(f"cannot write {text}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK):
+        raise WrongUsage(f"cannot write {text}: the folder {folder} is not writable")
+    return path
+
+
+def _spec(spec: Any) -> console.Document:
+    shape = [size if isinstance(size, int) else str(size) for size in spec.shape]
+    return {"name": spec.name, "dtype": str(spec.dtype).removeprefix("torch."), "shape": shape}
+
+
+def _result(file: Path, report: Any, notices: list[str]) -> console.Document:
+    return {
+        "ok": report is None or bool(report),
+        "file": str(file),
+        "bytes": file.stat().st_size,
+        "verification": None if report is None else report.to_dict(),
+        "notices": list(dict.fromkeys([*notices, *(() if report is None else report.notices)])),
+    }
+
+
+def _finish(result: console.Document, as_json: bool) -> int:
+    (console.print_json if as_json else console.print_result)(result)
+    return 0 if result["ok"] else 1

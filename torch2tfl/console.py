@@ -1,0 +1,113 @@
+"""What the commands print: results on standard output, as text or JSON, and all else on standard error."""
+
+import dataclasses
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any
+
+import click
+
+from torch2tfl.errors import ConversionError
+
+Document = dict[str, Any]
+
+
+@contextmanager
+def working() -> Iterator[Callable[[str], None]]:
+    """Keeps what the model's code prints off standard output, and yields a function that shows the current stage."""
+    from rich.console import Console
+    from rich.text import Text
+
+    terminal = Console(file=sys.stderr) if sys.stderr.isatty() else None
+    with ExitStack() as stack:
+        # Native code and child processes write to the descriptor, past sys.stdout.
+        original = os.dup(1)
+        stack.callback(os.close, original)
+        stack.callback(os.dup2, original, 1)
+        stack.callback(sys.stdout.flush)
+        os.dup2(2, 1)
+        stack.enter_context(redirect_stdout(sys.stderr))
+        if terminal is None:
+            yield lambda stage: None
+            return
+        # No spinner while the model loads: its code may print, prompt, or draw a download's progress bar.
+        terminal.print("loading the model", style="dim")
+        status = terminal.status("")
+        stack.callback(status.stop)
+
+        def show(stage: str) -> None:
+            status.update(Text(stage))
+            status.start()
+
+        yield show
+
+
+def print_json(document: Document) -> None:
+    click.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_failure(error: BaseException, message: str, *, as_json: bool, verbose: bool) -> None:
+    if verbose:
+        click.echo(_printable("".join(traceback.format_exception(error))), err=True)
+    _label("error", "red", message)
+    if as_json:
+        problems = error.problems if isinstance(error, ConversionError) else ()
+        print_json({"ok": False, "error": {"message": message, "problems": [*map(dataclasses.asdict, problems)]}})
+
+
+def print_result(result: Document) -> None:
+    """The text form of what `convert` and `verify` give as JSON."""
+    for notice in result["notices"]:
+        _label("notice", "yellow", notice)
+    report = result["verification"]
+    verdict = "not verified" if report is None else "verified" if result["ok"] else "does not match"
+    size = f"{result['bytes'] / 1e6:.1f} MB" if result["bytes"] >= 1e6 else f"{result['bytes'] / 1e3:.1f} kB"
+    click.secho(_printable(f"{result['file']}: {size}, {verdict}"), bold=True)
+    for signature in result.get("signatures", {}).values():
+        print_table(
+            ("", side[:-1], spec["name"], spec["dtype"], f"[{', '.join(map(str, spec['shape']))}]")
+            for side in ("inputs", "outputs")
+            for spec in signature[side]
+        )
+    if report:
+        click.echo()
+        rows = [
+            (
+                "",
+                row["name"],
+                row["status"],
+                *(_number(row[key]) for key in ("max_abs_error", "max_rel_error", "snr_db")),
+            )
+            for row in report["outputs"]
+        ]
+        print_table([("", "output", "result", "max abs error", "max rel error", "SNR (dB)"), *rows])
+    if "seconds" in result:
+        click.echo()
+        print_table([("", "stage", "seconds"), *(("", name, f"{s:.2f}") for name, s in result["seconds"].items())])
+        click.echo()
+        print_table([("", "lowering", "uses"), *(("", name, str(n)) for name, n in result["lowerings"].items())])
+
+
+def print_table(table: Iterable[Sequence[str]]) -> None:
+    """Aligned columns that are never cut or wrapped, so that grep finds whole names."""
+    rows = [[_printable(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
+
+
+def _label(label: str, colour: str, text: str) -> None:
+    click.echo(f"{click.style(f'{label}:', fg=colour, bold=True)} {_printable(text)}", err=True)
+
+
+def _printable(text: str) -> str:
+    """Names come from users and their files, and must not steer the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,48 @@
+"""From the command line's arguments to a model with its weights and examples."""
+
+from pathlib import Path
+
+from torch import nn
+
+from torch2tfl.sources.arguments import Arguments, WrongUsage
+from torch2tfl.sources.huggingface import load_huggingface
+from torch2tfl.sources.inputs import apply_inputs
+from torch2tfl.sources.program import load_program
+from torch2tfl.sources.python import load_python
+from torch2tfl.sources.randomness import RandomDraws, seed
+from torch2tfl.sources.source import Source
+from torch2tfl.sources.vision import load_timm, load_torchvision
+from torch2tfl.sources.weights import load_weights, some
+
+
+def load_source(arguments: Arguments) -> Source:
+    seed()
+    if arguments.model.kind == "program":
+        if arguments.weights or arguments.model_args:
+            raise WrongUsage("a saved program is already built, so --weights and --model-arg do not apply to it")
+        source = load_program(Path(arguments.model.location))
+    else:
+        source = _build(arguments)
+    if arguments.inputs:
+        apply_inputs(source, arguments.inputs, arguments.dims)
+    return source
+
+
+def _build(arguments: Arguments) -> Source:
+    model, model_args, pretrained = arguments.model, arguments.model_args, arguments.weights is None
+    with RandomDraws() as draws:
+        if model.kind == "hf":
+            source = load_huggingface(model.location, model_args, pretrained)
+        elif model.kind == "timm":
+            source = load_timm(model.location, model_args, pretrained)
+        elif model.kind == "torchvision":
+            source = load_torchvision(model.location, model_args)
+        else:
+            source = load_python(model, model_args)
+    assert isinstance(source.model, nn.Module)
+    if arguments.weights:
+        load_weights(source.model, arguments.weights)
+    elif model.kind != "hf" and (names := draws.parameters_of(source.model)):
+        download = ", or --model-arg weights=DEFAULT" if model.kind == "torchvision" else ""
+        source.notices.append(f"the model has random weights ({some(names, 3)}). Give --weights{download}.")
+    return source
