@@ -1,0 +1,142 @@
+"""The stages of a conversion, in order."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch2tfl import metadata
+from torch2tfl.capture import Source, as_arguments, as_source, capture, name_of
+from torch2tfl.errors import ConversionError, Problem
+from torch2tfl.lower import lower
+from torch2tfl.model import Model, OwnedFile, load
+from torch2tfl.passes import optimise
+from torch2tfl.serialize import Signature, write
+from torch2tfl.targets import fit
+from torch2tfl.verify import Report, Settings
+from torch2tfl.verify.judge import judge
+
+
+@dataclass(frozen=True)
+class Conversion:
+    model: Model
+    report: Report | None
+    notices: list[str]
+    seconds: dict[str, float]
+    lowerings: Counter[str]
+
+
+class Mismatch(ConversionError):
+    """The new file does not compute what its source does."""
+
+    def __init__(self, name: str, report: Report) -> None:
+        super().__init__(f"the converted file does not match {name}", [Problem("", str(report))])
+        self.args = (name, report)  # what pickle calls the class with
+        self.report = report
+
+
+def convert(
+    source: Source,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    verify: bool = True,
+) -> Model:
+    """Convert a module, given example inputs, or an `ExportedProgram`.
+
+    `dynamic_shapes` is as `torch.export.export` takes it. With `verify`, the file is run in LiteRT against the source
+    before it is returned. Every refusal, and a mismatch, is a `ConversionError`.
+    """
+    settings = Settings() if verify else None
+    conversion = run_conversion(source, args, kwargs, dynamic_shapes=dynamic_shapes, verification=settings)
+    for notice in conversion.notices + (conversion.report.notices if conversion.report is not None else []):
+        warnings.warn(notice, stacklevel=2)
+    return conversion.model
+
+
+def verify(
+    source: Source,
+    model_or_path: Model | str | os.PathLike[str],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    trials: int = Settings.trials,
+    seed: int = Settings.seed,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Run a file against its source, on the example inputs and `trials` fresh ones. The report is true if they match.
+
+    Without example inputs, their shapes and dtypes come from the file.
+    """
+    settings = Settings(trials, seed, rtol, atol)
+    model = model_or_path if isinstance(model_or_path, Model) else load(model_or_path)
+    return judge(as_source(source), model, *as_arguments(args, kwargs), settings)
+
+
+def run_conversion(
+    source: Source,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    *,
+    dynamic_shapes: Any = None,
+    verification: Settings | None,
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> Conversion:
+    """`convert`, with all that a summary needs. The notices of verifying are in the report."""
+    seconds: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def stage(name: str) -> Iterator[None]:
+        on_stage(name)
+        start = time.perf_counter()
+        yield
+        seconds[name] = time.perf_counter() - start
+
+    source = as_source(source)
+    args, kwargs = as_arguments(args, kwargs)
+    name = name_of(source)
+    with stage("capture"):
+        captured = capture(source, args, kwargs, dynamic_shapes)
+    with stage("lower"):
+        lowered = lower(captured.program, captured.symbols, name)
+    with stage("optimise"):
+        graph = fit(optimise(lowered.graph), name)
+    with stage("serialize"):
+        outputs = captured.interface.outputs.tensors
+        random = tuple(outputs[position].name for position in lowered.random_outputs)
+        file = _write(graph, dataclasses.replace(captured.interface, random_outputs=random))
+    model = Model(file, captured.program.call_spec.out_spec)
+    notices, counts = captured.notices + lowered.notices, lowered.counts
+    del captured, lowered, graph  # folded constants would otherwise sit in memory beside the interpreter's
+
+    report = None
+    if verification is not None:
+        with stage("verify"):
+            report = judge(source, model, args, kwargs, verification)
+        if not report:
+            file.remove()
+            raise Mismatch(name, report)
+    return Conversion(model, report, notices, seconds, counts)
+
+
+def _write(graph: Any, interface: metadata.Interface) -> OwnedFile:
+    inputs, outputs = ([leaf.name for leaf in tree.tensors] for tree in (interface.inputs, interface.outputs))
+    record = metadata.encode({metadata.DEFAULT_SIGNATURE: interface})
+    try:
+        file = OwnedFile()
+        with file.path.open("w+b") as stream:
+            write(stream, {metadata.DEFAULT_SIGNATURE: Signature(graph, inputs, outputs)}, {metadata.KEY: record})
+    except OSError as error:
+        reason = error.strerror or error
+        raise ConversionError(
+            f"cannot write to {tempfile.gettempdir()}: {reason}. Set TMPDIR to use another."
+        ) from error
+    return file

@@ -1,0 +1,239 @@
+"""Run the same inputs through the source and the file, and decide."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch2tfl import diagnosis, nesting
+from torch2tfl.capture import Source, name_of, parameter_names
+from torch2tfl.errors import ConversionError
+from torch2tfl.metadata import KeyPath, Tree
+from torch2tfl.model import Model
+from torch2tfl.verify import compare, inputs
+from torch2tfl.verify.reference import eager
+from torch2tfl.verify.report import OutputReport, Report, Settings, Status
+from torch2tfl.verify.ties import TiesAsIn
+from torch2tfl.verify.trials import Trial, fresh_trials, has_nan, made_up_examples, shape_at
+
+JITTERED_PAIRS = 4
+
+Outputs = dict[str, Tensor]
+
+_SIZE_ONE_HINT = (
+    "Only sizes of 1 differ. torch.export assumes that no size is 1, so it misses a branch on one, and a squeeze(). "
+    "Rewrite that, or declare a larger minimum, as in Dim(name, min=2)."
+)
+
+
+def judge(source: Source, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Report:
+    verification = _Verification(source, model, settings)
+    verification.run_source(args, kwargs)
+    if not verification.failures:
+        verification.run_file()
+        verification.allow_for_ties_and_rounding()
+    return verification.report()
+
+
+class _Verification:
+    def __init__(self, source: Source, model: Model, settings: Settings) -> None:
+        self.source, self.name, self.settings = source, name_of(source), settings
+        self.module = source if isinstance(source, torch.nn.Module) else source.module()
+        self.signature = model._default_signature()
+        self.interface = self.signature._interface
+        self.random = set(self.interface.random_outputs)
+        self.failures: list[str] = []
+        self.notices: list[str] = []
+        # Each of these has an entry per trial.
+        self.trials: list[Trial] = []
+        self.got: list[Outputs] = []
+        self.want: list[Outputs] = []
+        self.also_right: list[list[Outputs]] = []
+
+    def run_source(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """All of PyTorch's answers come first, so that its copy of the weights is gone before LiteRT makes one."""
+        if not (args or kwargs) and not isinstance(self.source, torch.nn.Module):
+            args, kwargs = self.source.example_inputs or ((), {})
+        candidates = [(args, kwargs)] if args or kwargs else list(made_up_examples(self.interface, self.settings.seed))
+        for self.arguments in candidates:
+            is_last = self.arguments is candidates[-1]
+            self.leaves, sizes, tensors = self._match_inputs()
+            with eager(self.module, self.arguments, self.settings.seed) as reference:
+                random_state = torch.get_rng_state()
+                try:
+                    outputs = reference(tensors) or {}
+                except Exception as error:
+                    if is_last:
+                        raise diagnosis.rejection(error, self.module, self.name, tensors) from error
+                    continue
+                if has_nan(outputs) and not is_last:
+                    continue
+                draws = not torch.equal(random_state, torch.get_rng_state())
+                example = Trial("the example input", sizes, tensors, outputs)
+                fresh, self.notices = fresh_trials(reference, example, self.leaves, self.interface, self.settings)
+            break
+        self.trials = [example, *fresh]
+        self.paths = self._match_outputs(example.outputs)
+        self.want = [self._named(trial.outputs) for trial in self.trials]
+        self.also_right = [[] for _ in self.trials]
+        if draws and not self.signature._recorded:
+            for want, again in zip(self.want, self._replay(seed=self.settings.seed + 1), strict=False):
+                self.random |= {name for name in again if not torch.equal(want[name], again[name])}
+
+    def run_file(self) -> None:
+        """In an interpreter of its own, so that the model's state is neither used nor changed."""
+        label = "loading"
+        try:
+            session = self.signature._file.new_session()
+            for trial in self.trials:
+                label = trial.label
+                feed = {leaf.name: x for leaf, x in zip(self.leaves, trial.inputs, strict=True)}
+                self.got.append(self.signature._run(session, feed))
+        except ConversionError as error:
+            self.failures.append(f"On {label}: {error}")
+
+    def allow_for_ties_and_rounding(self) -> None:
+        """Only a difference pays for these further runs of the source."""
+        if not self._worst_share():
+            return
+        for i, outputs in enumerate(self._replay(ties=True)):
+            # Outputs agree with one order of ties or the other as a whole.
+            if self._share(i, outputs) < self._share(i, self.want[i]):
+                self.want[i] = outputs
+        for pair in range(1, JITTERED_PAIRS + 1):
+            share = self._worst_share()
+            if not share or self.settings.atol is not None or (pair > 2 and share > 0.5):
+                return
+            for jitter in (pair, -pair):
+                for i, outputs in enumerate(self._replay(ties=True, jitter=jitter)):
+                    if _shapes(self.want[i]) != _shapes(self.got[i]) == _shapes(outputs):
+                        self.want[i] = outputs  # a value on a threshold changed how many rows there are
+                    elif _shapes(self.want[i]) == _shapes(outputs):
+                        self.also_right[i].append(outputs)
+
+    def report(self) -> Report:
+        outputs = [self._report_on(name) for name in self.paths] if self.got else []
+        wrong = [trial for i, trial in enumerate(self.trials[: len(self.got)]) if self._share(i, self.want[i])]
+        if wrong and all(1 in trial.sizes.values() for trial in wrong) and len(wrong) < len(self.got):
+            self.notices.append(_SIZE_ONE_HINT)
+        sizes = list({tuple(trial.sizes.items()): trial.sizes for trial in self.trials if trial.sizes}.values())
+        return Report(outputs, len(self.got), sizes, self.failures, self.notices)
+
+    def _match_inputs(self) -> tuple[list[Tree], dict[str, int], list[Tensor]]:
+        """For the example's tensors: the file's input that each is, the dynamic sizes, and the tensors themselves."""
+        args, kwargs = self.arguments
+        names = [*parameter_names(self.source, len(args)), *map(str, range(len(args)))][: len(args)]
+        given = nesting.by_path(dict(zip(names, args, strict=True)) | kwargs)
+        tensors = {path: x.detach().cpu().contiguous() for path, x in given.items() if isinstance(x, Tensor)}
+        by_name = {leaf.name: leaf for leaf in self.interface.inputs.tensors}
+        if len(tensors) != len(by_name):
+            raise ConversionError(f"{len(tensors)} example tensors were given, but the file is {self.signature}")
+        leaves = [by_name[name] for name in _pair(nesting.input_names(tensors), list(by_name))]
+        values = list(tensors.values())
+        if self.interface.sizes and any(not x.numel() for x in values):  # dynamic sizes start at 1
+            examples = {size.name: size.example for size in self.interface.sizes}
+            values = [inputs.resized(x, shape_at(leaf, examples)) for leaf, x in zip(leaves, values, strict=True)]
+        sizes = self.interface.sizes_of({leaf.name: tuple(x.shape) for leaf, x in zip(leaves, values, strict=True)})
+        return leaves, sizes, values
+
+    def _match_outputs(self, outputs: Mapping[KeyPath, Any]) -> dict[str, KeyPath]:
+        """Where each of the file's outputs is among the source's."""
+        numbers = {path for path, leaf in self.interface.outputs.leaves() if leaf.kind == "number"}
+        paths = [path for path, x in outputs.items() if isinstance(x, Tensor) or path in numbers]
+        names = [spec.name for spec in self.signature.outputs]
+        if len(paths) != len(names):
+            self.failures.append(f"{self.name} returns {len(paths)} tensors, but the file is {self.signature}.")
+            return {}
+        return dict(zip(_pair(nesting.output_names(paths), names), paths, strict=True))
+
+    def _named(self, outputs: Mapping[KeyPath, Any]) -> Outputs:
+        absent = torch.empty(0)  # the source may return something else at another size
+        values = {name: outputs.get(path) for name, path in self.paths.items()}
+        return {name: absent if value is None else torch.as_tensor(value) for name, value in values.items()}
+
+    def _replay(self, seed: int | None = None, ties: bool = False, jitter: int = 0) -> list[Outputs]:
+        """The trials once more from the initial state, as far as the source accepts them."""
+        results = []
+        seed = self.settings.seed if seed is None else seed
+        with eager(self.module, self.arguments, seed, jitter) as reference, contextlib.suppress(Exception):
+            for i, trial in enumerate(self.trials[: len(self.got) if ties else None]):
+                with TiesAsIn(list(self.got[i].values())) if ties else contextlib.nullcontext():
+                    outputs = reference(trial.inputs) or {}
+                results.append(self._named(outputs))
+        return results
+
+    def _differing(self, i: int, name: str, want: Tensor) -> Tensor | str:
+        """A mask of the wrong elements, or how the tensors cannot be compared."""
+        got = self.got[i][name]
+        if got.shape != want.shape:
+            return f"has shape {list(got.shape)} for PyTorch's {list(want.shape)}"
+        if _kind(got) != _kind(want):
+            return f"is {nesting.dtype_name(got.dtype)} for PyTorch's {nesting.dtype_name(want.dtype)}"
+        return compare.differing(got, want, self.settings, [other[name] for other in self.also_right[i]])
+
+    def _share(self, i: int, want: Outputs) -> float:
+        """The share of wrong elements in a trial, summed over its outputs."""
+        verdicts = [self._differing(i, name, x) for name, x in want.items() if name not in self.random]
+        return sum(1 if isinstance(wrong, str) else int(wrong.sum()) / max(wrong.numel(), 1) for wrong in verdicts)
+
+    def _worst_share(self) -> float:
+        return max((self._share(i, self.want[i]) for i in range(len(self.got))), default=0)
+
+    def _report_on(self, name: str) -> OutputReport:
+        if name in self.random:
+            self.notices.append(f"Output {name} is random, so its values were not compared.")
+            return OutputReport(name, "random")
+        figures, faults = [], []
+        for i, trial in enumerate(self.trials[: len(self.got)]):
+            got, want = self.got[i][name], self.want[i][name]
+            wrong = self._differing(i, name, want)
+            if isinstance(wrong, str):
+                faults.append(f"On {trial.label}, {name} {wrong}.")
+                continue
+            figures.append(compare.errors(got, want))
+            if wrong.any():
+                at = tuple(wrong.nonzero()[0].tolist()[: want.dim()])
+                faults.append(
+                    f"On {trial.label}, {name} differs in {int(wrong.sum())} of {wrong.numel()} values: "
+                    f"at {list(at)} the file gives {got[at].item():.7g} for PyTorch's {want[at].item():.7g}."
+                )
+        status: Status = "mismatch" if faults else "match"
+        self.failures += faults[:1]
+        if not faults and (reason := self._why_uninformative(name)):
+            self.notices.append(f"Output {name} is {reason} in PyTorch, so comparing it shows nothing.")
+            status = "inconclusive"
+        if not figures:
+            return OutputReport(name, status)
+        absolute, relative = max(f.absolute for f in figures), max(f.relative for f in figures)
+        return OutputReport(name, status, absolute, relative, min(f.snr_db for f in figures))
+
+    def _why_uninformative(self, name: str) -> str | None:
+        answers = [want[name] for want in self.want]
+        values = torch.cat([x.flatten() for x in answers])
+        if not values.numel():
+            return "empty"
+        if values.isnan().all():
+            return "all NaN"
+        if not values.any():
+            return "all zero"
+        if values.numel() > 1 and (values == values[0]).all():
+            return "constant"
+        first, *others = (trial.inputs for trial in self.trials)
+        varied = any(not all(map(torch.equal, first, other)) for other in others)
+        return "constant" if varied and all(torch.equal(x, answers[0]) for x in answers) else None
+
+
+def _pair(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
+    """For each of the source's names, the file's: the same where it has it, and otherwise the next in order."""
+    rest = iter(name for name in theirs if name not in ours)
+    return [name if name in theirs else next(rest) for name in ours]
+
+
+def _shapes(outputs: Outputs) -> dict[str, torch.Size]:
+    return {name: x.shape for name, x in outputs.items()}
+
+
+def _kind(x: Tensor) -> tuple[bool, bool, bool]:
+    return x.is_floating_point(), x.is_complex(), x.dtype == torch.bool

@@ -1,0 +1,93 @@
+"""The source, run in eager PyTorch on private copies of its tensors."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torch2tfl import nesting
+from torch2tfl.borrowing import Snapshot, borrowed, replace_tensors
+from torch2tfl.metadata import KeyPath
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+# Well above float32 rounding, which adds up over a layer's sums, and far below any real fault.
+JITTER = 1e-5
+
+
+class Reference:
+    """Calls are consecutive, as the file's are. `arguments` is `(args, kwargs)`, whose tensors each call replaces."""
+
+    def __init__(self, module: torch.nn.Module, arguments: Any, prepare: Callable[[Tensor], Tensor]) -> None:
+        self._module, self._prepare = module, prepare
+        self._leaves, self._spec = nesting.flatten(arguments)
+        self.table_rows: dict[int, int] = {}  # for inputs that index an embedding, by position
+
+    def __call__(
+        self, inputs: Sequence[Tensor], keep: Callable[[dict[KeyPath, Any]], bool] = lambda outputs: True
+    ) -> dict[KeyPath, Any] | None:
+        """The outputs, or None if `keep` turns them down. A call that raises or is turned down leaves no state."""
+        copies = list(map(self._prepare, inputs))
+        remaining = iter(copies)
+        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        args, kwargs = nesting.unflatten(leaves, self._spec)
+        before, kept = Snapshot(self._module), False
+        try:
+            replace_tensors(self._module, torch.clone, parameters=False)
+            with _InFloat32(copies, self.table_rows):
+                result = self._module(*args, **kwargs)
+            outputs = {path: x.detach() if torch.is_tensor(x) else x for path, x in nesting.by_path(result).items()}
+            kept = keep(outputs)
+            return outputs if kept else None
+        finally:
+            if not kept:
+                before.restore()
+
+
+@contextlib.contextmanager
+def eager(module: torch.nn.Module, arguments: Any, seed: int, jitter: int = 0) -> Iterator[Reference]:
+    """With `jitter`, weights and inputs are off by about a rounding error: one way for n, and the opposite for -n."""
+    generator = torch.Generator().manual_seed(abs(jitter))
+
+    def prepare(tensor: Tensor) -> Tensor:
+        copy = tensor.detach().to(torch.float32 if tensor.dtype in _HALVES else tensor.dtype, copy=True)
+        if jitter and copy.is_floating_point() and copy.layout == torch.strided:
+            noise = torch.randn(copy.shape, generator=generator) * (JITTER if jitter > 0 else -JITTER)
+            # Round numbers carry no rounding error, and code relies on that: floor(3.0) is 3.
+            copy *= 1 + noise * ((copy * 256).frac() != 0)
+        return copy
+
+    with borrowed(module), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(seed)
+        replace_tensors(module, prepare, parameters=True)
+        yield Reference(module, arguments, prepare)
+
+
+class _InFloat32(TorchFunctionMode):
+    """Computes half-precision steps in float32, as the file does, and notes which inputs index an embedding."""
+
+    def __init__(self, inputs: Sequence[Tensor], table_rows: dict[int, int]) -> None:
+        super().__init__()
+        self._positions = {x.untyped_storage().data_ptr(): i for i, x in enumerate(inputs)}
+        self._table_rows = table_rows
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.half, Tensor.bfloat16):
+            func = Tensor.float
+        elif func in (torch.nn.functional.embedding, torch.ops.aten.embedding.default):
+            ids, table = args[:2] if func is torch.nn.functional.embedding else args[1::-1]
+            if (position := self._positions.get(ids.untyped_storage().data_ptr())) is not None:
+                self._table_rows[position] = min(len(table), self._table_rows.get(position, len(table)))
+        args = [_widened(arg) for arg in args]
+        kwargs = {key: _widened(arg) for key, arg in (kwargs or {}).items()}
+        with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
+            return func(*args, **kwargs)
+
+
+def _widened(argument: Any) -> Any:
+    return torch.float32 if isinstance(argument, torch.dtype) and argument in _HALVES else argument

@@ -1,0 +1,73 @@
+"""What a verification is asked, and what it answers."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch2tfl.errors import ConversionError
+
+Status = Literal["match", "mismatch", "random", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`trials` counts the fresh inputs beside the example. A tolerance of None scales with the output."""
+
+    trials: int = 2
+    seed: int = 0
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.trials, int) or self.trials < 0:
+            raise ConversionError(f"trials must be a whole number, 0 or more, not {self.trials!r}")
+        if not isinstance(self.seed, int) or not -(2**63) <= self.seed < 2**63:
+            raise ConversionError(f"seed must be a whole number of at most 64 bits, not {self.seed!r}")
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+                raise ConversionError(f"{name} must be a finite number, 0 or more, not {value!r}")
+
+
+@dataclass(frozen=True)
+class OutputReport:
+    """One output's worst figures over all trials. They are None where nothing was compared."""
+
+    name: str
+    status: Status
+    max_abs_error: float | None = None
+    max_rel_error: float | None = None
+    snr_db: float | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """True unless something differed or failed to run. `sizes` lists the dynamic sizes that were tried."""
+
+    outputs: list[OutputReport]
+    trials: int
+    sizes: list[dict[str, int]]
+    failures: list[str]
+    notices: list[str]
+
+    def __bool__(self) -> bool:
+        return not self.failures
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, which has no infinity: the ratio of an exact match becomes null."""
+        report = {"ok": bool(self), **dataclasses.asdict(self)}
+        for output in report["outputs"]:
+            output.update({k: None for k, v in output.items() if isinstance(v, float) and not math.isfinite(v)})
+        return report
+
+    def __str__(self) -> str:
+        width = max((len(output.name) for output in self.outputs), default=0)
+        lines = [f"{output.name:{width}}  {output.status}{_figures(output)}" for output in self.outputs]
+        return "\n".join(lines + self.failures + self.notices)
+
+
+def _figures(output: OutputReport) -> str:
+    if output.snr_db is None:
+        return ""
+    ratio = "exact" if output.snr_db == math.inf else f"SNR {output.snr_db:.1f} dB"
+    return f"  max abs error {output.max_abs_error:.2g}, max rel error {output.max_rel_error:.2g}, {ratio}"
