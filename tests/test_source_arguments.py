@@ -90,7 +90,13 @@ def test_drive_colons_are_part_of_a_path(drive):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("absent.py", "does not exist"), ("resnet18", "timm:NAME"), ("hf:", "name"), ("a.tflite", "comes first")],
+    [
+        ("absent.py", "does not exist"),
+        ("resnet18", "timm:NAME"),
+        ("hf:", "name"),
+        ("hf:./absent", "no folder"),
+        ("a.tflite", "comes first"),
+    ],
 )
 def test_bad_model(text, message):
     with pytest.raises(WrongUsage, match=message):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ import click
 from torch2tfl import console
 from torch2tfl.errors import ConversionError
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES, WEIGHT_SUFFIXES, WrongUsage, parse_arguments
+from torch2tfl.verify import Report, Settings
 
 MODEL_HELP = """\b
 MODEL is one of these. Loading it runs its code.
@@ -60,12 +60,6 @@ def _explain(error: Exception) -> str:
     )
 
 
-def _tolerance(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not 0 <= value < math.inf:
-        raise click.BadParameter("must be a finite number, 0 or more")
-    return value
-
-
 def _options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
@@ -97,10 +91,10 @@ _model_options = _options(
     ),
 )
 _verify_options = _options(
-    click.option("--trials", type=click.IntRange(min=0), metavar="N", help="How many fresh random inputs to try."),
-    click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="The seed of those inputs."),
-    click.option("--rtol", type=float, callback=_tolerance, help="Relative tolerance, in place of the scaled default."),
-    click.option("--atol", type=float, callback=_tolerance, help="Absolute tolerance, in place of the scaled default."),
+    click.option("--trials", default=Settings.trials, show_default=True, help="How many fresh inputs to try."),
+    click.option("--seed", default=Settings.seed, show_default=True, help="The seed of those inputs."),
+    click.option("--rtol", type=float, help="Relative tolerance, in place of the scaled default."),
+    click.option("--atol", type=float, help="Absolute tolerance, in place of the scaled default."),
 )
 _output_options = _options(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output."),
@@ -124,15 +118,14 @@ def main() -> None:
 def convert(out: str, no_verify: bool, as_json: bool, verbose: bool, **options: Any) -> int:
     """Convert MODEL, verify the result, then write it."""
     settings = _take_settings(options)
-    if no_verify and settings:
-        raise WrongUsage(f"--{min(settings)} has no effect with --no-verify")
+    if no_verify and settings != Settings():
+        raise WrongUsage("--trials, --seed, --rtol and --atol have no effect with --no-verify")
     arguments = parse_arguments(**options)
     path = _output_path(out, arguments.files)
     with console.working() as on_stage:
         from torch2tfl.pipeline import run_conversion
         from torch2tfl.sources.inputs import require_examples
         from torch2tfl.sources.loading import load_source
-        from torch2tfl.verify import Settings
 
         source = load_source(arguments)
         require_examples(source)
@@ -141,17 +134,14 @@ def convert(out: str, no_verify: bool, as_json: bool, verbose: bool, **options: 
             source.args,
             source.kwargs,
             dynamic_shapes=source.dynamic_shapes,
-            verification=None if no_verify else Settings(**settings),
+            verification=None if no_verify else settings,
             on_stage=on_stage,
         )
         on_stage("write")
-        try:
-            conversion.model.save(path)
-        except OSError as error:
-            raise ConversionError(f"cannot write {path}: {error.strerror or error}") from error
+        conversion.model.save(path)
     result = _result(path, conversion.report, [*source.notices, *conversion.notices])
     result["signatures"] = {
-        name: {"inputs": [*map(_spec, signature.inputs)], "outputs": [*map(_spec, signature.outputs)]}
+        name: {side: [*map(dataclasses.asdict, getattr(signature, side))] for side in ("inputs", "outputs")}
         for name, signature in conversion.model.signatures.items()
     }
     if verbose:
@@ -178,7 +168,7 @@ def verify(file: Path, as_json: bool, verbose: bool, **options: Any) -> int:
         converted = load(file)
         source = load_source(arguments)
         on_stage("verify")
-        report = pipeline.verify(source.model, converted, source.args, source.kwargs, **settings)
+        report = pipeline.verify(source.model, converted, source.args, source.kwargs, **dataclasses.asdict(settings))
     return _finish(_result(file, report, source.notices), as_json)
 
 
@@ -204,9 +194,11 @@ def ops(pattern: str, as_json: bool, verbose: bool) -> int:
     return 0
 
 
-def _take_settings(options: dict[str, Any]) -> dict[str, Any]:
-    """The verification options that were given. The library holds the defaults."""
-    return {name: value for name in ("trials", "seed", "rtol", "atol") if (value := options.pop(name)) is not None}
+def _take_settings(options: dict[str, Any]) -> Settings:
+    try:
+        return Settings(**{field.name: options.pop(field.name) for field in dataclasses.fields(Settings)})
+    except ConversionError as error:
+        raise WrongUsage(f"--{error}") from None
 
 
 def _output_path(text: str, sources: list[Path]) -> Path:
@@ -229,12 +221,7 @@ def _output_path(text: str, sources: list[Path]) -> Path:
     return path
 
 
-def _spec(spec: Any) -> console.Document:
-    shape = [size if isinstance(size, int) else str(size) for size in spec.shape]
-    return {"name": spec.name, "dtype": str(spec.dtype).removeprefix("torch."), "shape": shape}
-
-
-def _result(file: Path, report: Any, notices: list[str]) -> console.Document:
+def _result(file: Path, report: Report | None, notices: list[str]) -> console.Document:
     return {
         "ok": report is None or bool(report),
         "file": str(file),

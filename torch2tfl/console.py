@@ -64,27 +64,16 @@ def print_result(result: Document) -> None:
     for notice in result["notices"]:
         _label("notice", "yellow", notice)
     report = result["verification"]
-    verdict = "not verified" if report is None else "verified" if result["ok"] else "does not match"
     size = f"{result['bytes'] / 1e6:.1f} MB" if result["bytes"] >= 1e6 else f"{result['bytes'] / 1e3:.1f} kB"
-    click.secho(_printable(f"{result['file']}: {size}, {verdict}"), bold=True)
+    click.secho(_printable(f"{result['file']}: {size}, {_verdict(result)}"), bold=True)
     for signature in result.get("signatures", {}).values():
         print_table(
-            ("", side[:-1], spec["name"], spec["dtype"], f"[{', '.join(map(str, spec['shape']))}]")
+            ("", side[:-1], spec["name"], spec["dtype"], _shape(spec["shape"]))
             for side in ("inputs", "outputs")
             for spec in signature[side]
         )
     if report:
-        click.echo()
-        rows = [
-            (
-                "",
-                row["name"],
-                row["status"],
-                *(_number(row[key]) for key in ("max_abs_error", "max_rel_error", "snr_db")),
-            )
-            for row in report["outputs"]
-        ]
-        print_table([("", "output", "result", "max abs error", "max rel error", "SNR (dB)"), *rows])
+        _print_report(report)
     if "seconds" in result:
         click.echo()
         print_table([("", "stage", "seconds"), *(("", name, f"{s:.2f}") for name, s in result["seconds"].items())])
@@ -100,8 +89,31 @@ def print_table(table: Iterable[Sequence[str]]) -> None:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3g}"
+def _verdict(result: Document) -> str:
+    if result["verification"] is None:
+        return "not verified"
+    if not result["ok"]:
+        return "does not match"
+    matched = any(output["status"] == "match" for output in result["verification"]["outputs"])
+    return "verified" if matched else "runs, but the comparison shows nothing"
+
+
+def _print_report(report: Document) -> None:
+    rows = [["", "output", "result", "max abs error", "max rel error", "SNR (dB)"]]
+    for output in report["outputs"]:
+        figures = [output[key] for key in ("max_abs_error", "max_rel_error", "snr_db")]
+        blank = "exact" if figures[0] == 0 else "-"
+        rows.append(["", output["name"], output["status"], *(blank if x is None else f"{x:.3g}" for x in figures)])
+    if report["outputs"]:
+        click.echo()
+        print_table(rows)
+    tried = "; ".join(" ".join(f"{name}={size}" for name, size in sizes.items()) for sizes in report["sizes"])
+    for line in ([f"sizes tried: {tried}"] if tried else []) + report["failures"]:
+        click.echo(_printable(f"\n  {line}"))
+
+
+def _shape(shape: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def _label(label: str, colour: str, text: str) -> None:

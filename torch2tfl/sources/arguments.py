@@ -95,7 +95,10 @@ def parse_model(text: str) -> ModelArgument:
     if colon and prefix.lower() in HUBS:
         if not rest.strip():
             raise WrongUsage(f"{text} needs a model's name after the colon")
-        return ModelArgument(prefix.lower(), rest.strip())
+        location = os.path.expanduser(rest.strip())
+        if prefix.lower() == "hf" and location.startswith((".", os.sep)) and not Path(location).is_dir():
+            raise WrongUsage(f"{text}: there is no folder {location}")
+        return ModelArgument(prefix.lower(), location)
     location, name = text, ""
     if (match := re.fullmatch(r"(.+?)::?([^\W\d][\w.]*)", text)) and not Path(text).exists():
         location, name = match.groups()

@@ -1,7 +1,6 @@
 """Models from transformers, by hub name or folder."""
 
 import inspect
-import os
 from types import ModuleType
 from typing import Any
 
@@ -32,7 +31,6 @@ def load_huggingface(name: str, model_args: dict[str, Any], pretrained: bool) ->
     # Downloads keep their progress bars, which show on a terminal only.
     transformers.logging.disable_progress_bar()
     require("huggingface_hub").utils.enable_progress_bars()
-    name = os.path.expanduser(name)
     with blame(f"cannot load hf:{name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         # The class that saved the checkpoint has its head, where AutoModel would drop it.

@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
+from torch2tfl import nesting
+from torch2tfl.capture import parameter_names
 from torch2tfl.sources.arguments import DimArgument, InputArgument, WrongUsage
 from torch2tfl.sources.arrays import StoredArray, stored_arrays
 from torch2tfl.sources.source import Source
@@ -34,12 +36,15 @@ class _Request:
 
 def apply_inputs(source: Source, given: list[InputArgument], dims: dict[str, DimArgument]) -> None:
     """Replace or add the examples that `given` names. The model's other examples stay."""
-    parameters = _parameters(source.model)
-    positional = _positional_names(parameters, len(source.args) + sum(len(_requests(one)) for one in given))
+    wanted = [request for one in given for request in _requests(one)]
+    positional = _positional_names(source.model, max(len(source.args), len(wanted)))
     values = dict(zip(positional, source.args, strict=False)) | source.kwargs
-    examples = {name: tensor for key, value in values.items() for name, tensor in _tensors(key, value)}
+    leaves, spec = nesting.flatten(values)
+    paths = {at: path for at, path in enumerate(nesting.paths(spec)) if isinstance(leaves[at], Tensor)}
+    places = dict(zip(nesting.input_names(paths.values()), paths, strict=True))
+    examples = {name: leaves[at] for name, at in places.items()}
     unfilled = [name for name in positional if name not in values]
-    requests = _assign([request for one in given for request in _requests(one)], [*examples, *unfilled], parameters)
+    requests = _assign(wanted, [*examples, *unfilled], _parameters(source.model))
     requests |= _followers(requests, examples, source.axes)
 
     sizes = _example_sizes(requests, examples, dims)
@@ -55,8 +60,9 @@ def apply_inputs(source: Source, given: list[InputArgument], dims: dict[str, Dim
         for name, request in requests.items()
     }
 
-    values = {key: _replace(key, value, made) for key, value in values.items()}
-    values |= {name: tensor for name, tensor in made.items() if name not in examples}
+    for name, at in places.items():
+        leaves[at] = made.get(name, leaves[at])
+    values = nesting.unflatten(leaves, spec) | {name: tensor for name, tensor in made.items() if name not in examples}
     args = []
     for name in positional:
         if name not in values or name in source.kwargs:
@@ -69,9 +75,11 @@ def apply_inputs(source: Source, given: list[InputArgument], dims: dict[str, Dim
 
 
 def require_examples(source: Source) -> None:
+    if isinstance(source.model, ExportedProgram) and not (source.args or source.kwargs):
+        return  # its graph has the shapes
     parameters = list(_parameters(source.model).values())
     named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-    filled = {*_positional_names({one.name: one for one in parameters}, 0)[: len(source.args)], *source.kwargs}
+    filled = {*_positional_names(source.model, 0)[: len(source.args)], *source.kwargs}
     missing = [one.name for one in named if one.default is one.empty and one.name not in filled]
     if missing or (parameters and not source.args and not source.kwargs):
         missing = missing or [one.name for one in named[:1]]
@@ -90,35 +98,8 @@ def _parameters(model: nn.Module | ExportedProgram) -> Mapping[str, _Parameter]:
     return inspect.signature(model.forward).parameters
 
 
-def _positional_names(parameters: Mapping[str, _Parameter], variadic: int) -> list[str]:
-    names = []
-    for name, parameter in parameters.items():
-        if parameter.kind == _Parameter.VAR_POSITIONAL:
-            names += [f"{name}_{index}" for index in range(variadic)]
-        elif parameter.kind < _Parameter.VAR_POSITIONAL:
-            names.append(name)
-    return names
-
-
-def _children(name: str, value: Any) -> dict[Any, str]:
-    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, tuple | list) else ()
-    return {key: f"{name}_{key}" for key in keys}
-
-
-def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    for key, child in _children(name, value).items():
-        yield from _tensors(child, value[key])
-
-
-def _replace(name: str, value: Any, made: dict[str, Tensor]) -> Any:
-    if not (children := _children(name, value)):
-        return made.get(name, value)
-    parts = {key: _replace(child, value[key], made) for key, child in children.items()}
-    if isinstance(value, dict):
-        return type(value)(parts)
-    return getattr(value, "_make", type(value))(parts.values())
+def _positional_names(model: nn.Module | ExportedProgram, count: int) -> tuple[str, ...]:
+    return tuple(_parameters(model)) if isinstance(model, ExportedProgram) else parameter_names(model, count)
 
 
 def _requests(given: InputArgument) -> list[_Request]:

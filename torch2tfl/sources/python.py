@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch2tfl.capture import as_source
 from torch2tfl.errors import ConversionError
 from torch2tfl.sources.arguments import ModelArgument, WrongUsage
 from torch2tfl.sources.randomness import seed
@@ -128,12 +129,8 @@ def _unpack(found: Any, name: str) -> Source:
             raise ConversionError(
                 f"{name} gives ({kinds}), but must give an nn.Module, (module, args) or (module, args, kwargs)"
             )
-    if isinstance(model, torch.jit.ScriptModule):
-        raise ConversionError(f"{name} gives a TorchScript module. Give the nn.Module that it was made from.")
-    # What torch.compile and DataParallel wrap is the model, with its own parameter names and checkpoint keys.
-    while isinstance(model, nn.DataParallel) or hasattr(model, "_orig_mod"):
-        model = model.get_submodule("module" if isinstance(model, nn.DataParallel) else "_orig_mod")
-    return Source(model, args, kwargs)
+    # What torch.compile and DataParallel wrap has the real parameter names.
+    return Source(as_source(model), args, kwargs)
 
 
 def _positional(given: Any) -> tuple[Any, ...]:

@@ -31,7 +31,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
         "misshapen": [
             f"{key} is {list(value.shape)} in the file but {list(wanted[key].shape)} in the model"
             for key, value in state.items()
-            if _shaped(value) and _shaped(wanted.get(key)) and value.shape != wanted[key].shape
+            if torch.is_tensor(value) and torch.is_tensor(wanted.get(key)) and value.shape != wanted[key].shape
         ],
     }
     if lines := [f"  {len(keys)} {fault}: {some(keys)}" for fault, keys in faults.items() if keys]:
@@ -48,10 +48,6 @@ def some(names: Sequence[str], shown: int = KEYS_SHOWN) -> str:
 def _bare(key: str) -> str:
     """A key without the marks of DataParallel, which wraps a whole model, and torch.compile, which wraps any part."""
     return re.sub(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.", "", key)
-
-
-def _shaped(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
 
 
 def _read(path: Path) -> dict[str, Any]:
