@@ -1,0 +1,110 @@
+"""New tensors, copies and casts."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch2tfl.decomps.operands import as_tensor, common_dtype
+from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.tracing.symbols import item, symbolic_scalar
+from torch2tfl.decomps.tracing.tensor import file_dtype, traced, untraced
+from torch2tfl.errors import Unsupported
+from torch2tfl.ops import tfl
+from torch2tfl.ops.sizes import Size, greatest, is_symbolic, same
+
+aten = torch.ops.aten
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+@register_decomp(aten.scalar_tensor.default)
+def scalar_tensor(number: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    dtype = file_dtype(dtype or torch.float32)
+    if is_symbolic(number):
+        return symbolic_scalar(number, dtype)
+    with untraced():  # a number too large for the dtype wraps or becomes infinite, as an operand does
+        return traced(torch.scalar_tensor(number, dtype=_WIDEST[type(number)]).to(dtype))
+
+
+@register_decomp(aten.full.default)
+def full(shape: Sequence[Size], number: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return as_tensor(number, dtype or common_dtype(number)).expand(shape)
+
+
+@register_decomp(aten.full_like.default, aten.fill.Scalar, aten.fill.Tensor)
+def full_like(x: Tensor, number: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return as_tensor(number, dtype or x.dtype).expand(x.shape)
+
+
+@register_decomp(aten.new_full.default)
+def new_full(x: Tensor, shape: Sequence[Size], number: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return as_tensor(number, dtype or x.dtype).expand(shape)
+
+
+def _register_filled(number: int, plain: list[Any], like: list[Any], new: list[Any]) -> None:
+    register_decomp(plain)(lambda shape, *_, dtype=None, **__: full(shape, number, dtype=dtype or torch.float32))
+    register_decomp(like)(lambda x, dtype=None, **_: full_like(x, number, dtype=dtype))
+    register_decomp(new)(lambda x, shape, *_, dtype=None, **__: new_full(x, shape, number, dtype=dtype))
+
+
+_register_filled(1, [aten.ones], [aten.ones_like], [aten.new_ones])
+_register_filled(
+    0,
+    [aten.zeros, aten.empty, aten.empty_strided, aten.empty_permuted],
+    [aten.zeros_like, aten.empty_like, aten.zero],
+    [aten.new_zeros, aten.new_empty, aten.new_empty_strided],
+)
+
+
+@register_decomp(aten.arange)
+def arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if all(isinstance(number, (int, torch.SymInt)) for number in bounds):
+        length = greatest(end - start if same(step, 1) else -((start - end) // step), 0)
+    else:
+        length = greatest(math.ceil((end - start) / step), 0)
+    exact = common_dtype(*bounds)
+    steps = tfl.range(length=length).to(exact)
+    return (steps * step + start).to(dtype or exact)
+
+
+@register_decomp(aten._to_copy.default)
+def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, layout: Any = None, **_: Any) -> Tensor:
+    if layout not in (None, torch.strided):
+        raise Unsupported("TFLite has no sparse tensors. Keep this one dense.")
+    if dtype in (None, x.dtype):
+        return x
+    if x.is_floating_point() and dtype in (torch.uint8, torch.int8, torch.int16):
+        x = x.int()  # from there, a value out of range wraps as it does in PyTorch
+    return tfl.cast(x, dtype=file_dtype(dtype))
+
+
+@register_decomp(aten.clone.default, aten.lift_fresh_copy.default, aten.alias_copy.default, aten.detach_copy.default)
+def clone(x: Tensor, **_: Any) -> Tensor:
+    return x
+
+
+@register_decomp(aten.copy.default)
+def copy(x: Tensor, source: Any, *_: Any) -> Tensor:
+    source = as_tensor(source, x.dtype)
+    return source.view(source.shape[max(source.ndim - x.ndim, 0) :]).expand(x.shape)
+
+
+@register_decomp(aten._local_scalar_dense.default, aten.item.default)
+def local_scalar(x: Tensor) -> Any:
+    return item(x)
+
+
+@register_decomp(
+    aten._assert_tensor_metadata,
+    aten._assert_scalar,
+    aten._assert_async,
+    aten.sym_constrain_range,
+    aten.sym_constrain_range_for_size,
+    aten._linalg_check_errors,
+    aten._print,
+)
+def assertion(*_: Any, **__: Any) -> None:
+    """A file cannot raise. Among these are export's own claims that a size is at least 2."""

@@ -1,0 +1,63 @@
+"""Working out an ATen call whose tensors are all constants, so that it needs no rule."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
+
+from torch2tfl.decomps.tracing.tensor import Traced, traced, wrap
+from torch2tfl.ops.graph import SMALL, Constant, blows_up
+
+
+def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced]) -> Any:
+    """The call's result, or NotImplemented if it should be left to the file. Run this untraced."""
+    sources: list[Any] = [x.cell.value for x in tensors]
+    frozen = tree_map_only(Traced, lambda x: _Source(x.cell.value, x.cell.is_complex), (args, kwargs))
+
+    def call(make: Callable[[Constant], Tensor], device: str) -> Any:
+        args, kwargs = tree_map_only(_Source, lambda source: source.build(make), frozen)
+        has_device = any(a.name == "device" and a.kwarg_only for a in op._schema.arguments)
+        return op(*args, **(kwargs | {"device": device} if has_device else kwargs))
+
+    def compute() -> Any:
+        return call(Constant.tensor, "cpu")
+
+    sketch = None
+    if not sources or sum(source.numel() for source in sources) > SMALL:
+        try:
+            sketch = call(lambda source: torch.empty(source.shape, dtype=source.dtype, device="meta"), "meta")
+        except RuntimeError:  # its size depends on the values
+            sketch = None
+    try:
+        result = compute() if sketch is None else sketch
+    except NotImplementedError:  # a custom op with no kernel for the CPU
+        return NotImplemented
+    leaves = tree_leaves(result)
+    if any(blows_up(x.shape, sources) for x in leaves if isinstance(x, Tensor)):
+        return NotImplemented
+    if sketch is None:
+        return tree_map_only(Tensor, traced, result)
+
+    def later(position: int, like: Tensor) -> Traced:
+        def real(x: Tensor) -> Tensor:
+            return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+        plain = real(like)
+        value = Constant.derived(plain.shape, plain.dtype, lambda: real(tree_leaves(compute())[position]), sources)
+        return wrap(value, like.is_complex())
+
+    return tree_structure(result).unflatten([later(i, x) if isinstance(x, Tensor) else x for i, x in enumerate(leaves)])
+
+
+class _Source:
+    """A constant as it is now: the tensor that holds it may be written to later."""
+
+    def __init__(self, value: Any, is_complex: bool) -> None:
+        self.value, self.is_complex = value, is_complex
+
+    def build(self, make: Callable[[Constant], Tensor]) -> Tensor:
+        x = make(self.value).contiguous()
+        return torch.view_as_complex(x) if self.is_complex else x

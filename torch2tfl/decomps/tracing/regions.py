@@ -1,0 +1,103 @@
+"""Branches and loops in the file, from Python functions. The functions may use any tensor or size around them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch2tfl.decomps.tracing.symbols import SYMBOLS, size_of
+from torch2tfl.decomps.tracing.tensor import emit, narrowed, traced, untraced, value_of, wrap
+from torch2tfl.ops import tfl
+from torch2tfl.ops.builder import Builder, current_builder, rebuild
+from torch2tfl.ops.graph import Constant, Graph, Node, Value
+from torch2tfl.ops.sizes import same, symbols_in
+
+Region = Callable[..., Sequence[Tensor]]
+
+
+def branch(condition: Tensor, then: Region, otherwise: Region) -> list[Tensor]:
+    graphs, captured = _close([_trace(then, []), _trace(otherwise, [])])
+    results = emit(tfl.if_, [condition.bool().reshape(1), *map(wrap, captured)], then=graphs[0], otherwise=graphs[1])
+    outer = current_builder().definitions
+    for result, other in zip(results, graphs[1].outputs, strict=True):
+        value = value_of(result)
+        value.shape = tuple(
+            size if same(size, alternative) and all(s in outer for s in symbols_in(size)) else size_of(result, axis)
+            for axis, (size, alternative) in enumerate(zip(value.shape, other.shape, strict=True))
+        )
+    return [wrap(value_of(result)) for result in results]
+
+
+def loop(condition: Callable[..., Tensor], body: Region, carried: Sequence[Tensor]) -> list[Tensor]:
+    """`while condition(*carried): carried = body(*carried)`. The carried tensors keep their shapes and dtypes."""
+    carried = [narrowed(traced(x)) for x in carried]
+    test = _trace(lambda *state: [condition(*state).bool().reshape(())], carried)
+    (test, step), captured = _close([test, _trace(body, carried)])
+    step = replace(step, outputs=step.outputs + step.inputs[len(carried) :])
+    return list(emit(tfl.while_, [*carried, *map(wrap, captured)], condition=test, body=step)[: len(carried)])
+
+
+def repeat(count: int, body: Region, carried: Sequence[Tensor]) -> list[Tensor]:
+    """`for step in range(count): carried = body(step, *carried)`, where `step` is an int32 tensor of rank 0."""
+    limit, start = (torch.scalar_tensor(number, dtype=torch.int32) for number in (count, 0))
+    return loop(lambda step, *_: step < limit, lambda step, *rest: [step + 1, *body(step, *rest)], [start, *carried])[1:]
+
+
+def scan(body: Callable[..., Any], carried: Sequence[Tensor], xs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """`carried, ys = body(carried, rows)` for each row of the tensors `xs`. Returns `carried`, and `ys` stacked."""
+    length, count = xs[0].shape[0], len(carried)
+
+    def rows(step: Tensor) -> list[Tensor]:
+        return [tfl.gather(x, step, axis=0) for x in xs]
+
+    def each(step: Tensor, *state: Tensor) -> list[Tensor]:
+        new, ys = body(state[:count], rows(step))
+        starts = [tfl.pad(step[None], before=[0], after=[y.ndim]) for y in ys]
+        return [*new, *map(tfl.dynamic_update_slice, state[count:], [y[None] for y in ys], starts)]
+
+    # A first trace, which is thrown away, finds the shapes of the results.
+    start = torch.scalar_tensor(0, dtype=torch.int32)
+    sketch = _trace(lambda step, *state: body(state, rows(step))[1], [start, *carried])
+    stacks = [torch.zeros(length, *y.shape, dtype=y.dtype) for y in sketch.outputs]
+    results = repeat(length, each, [*carried, *stacks])
+    return results[:count], results[count:]
+
+
+def _trace(function: Region, like: Sequence[Tensor]) -> Graph:
+    outer = current_builder()
+    inputs = [Value(x.shape, x.dtype) for x in like]
+    with Builder(origin=outer.origin) as builder:
+        builder.definitions.update(outer.definitions)
+        outputs = [value_of(narrowed(traced(x))) for x in function(*map(wrap, inputs))]
+    # A graph defines every symbol that it may need, so that passes are free to use any size in it.
+    shapes = [x.shape for node in builder.nodes for x in (*node.inputs, *node.outputs) if x]
+    used = {*symbols_in(shapes), *(symbol for node in builder.nodes for symbol in node.symbols())}
+    imports = [
+        Node(tfl.define, [value], {"size": SYMBOLS.get().numbers[symbol]}, outer.origin)
+        for symbol, value in outer.definitions.items()
+        if symbol in used
+    ]
+    for node in imports:
+        node.outputs = [Value((), node.x.dtype, node)]
+    return Graph(inputs, imports + builder.nodes, outputs, SYMBOLS.get().examples)
+
+
+def _close(graphs: list[Graph]) -> tuple[list[Graph], list[Value]]:
+    """Give the graphs the values that any of them takes from outside as further inputs."""
+    captured: dict[int, Value] = {}
+    for graph in graphs:
+        own = set(map(id, (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))))
+        for value in filter(None, (*(x for node in graph.nodes for x in node.inputs), *graph.outputs)):
+            if id(value) not in own and not isinstance(value, Constant):
+                captured[id(value)] = value
+    outside = list(captured.values())
+    with untraced():
+        return [
+            rebuild(
+                replace(graph, inputs=graph.inputs + outside),
+                inputs=graph.inputs + [Value(value.shape, value.dtype) for value in outside],
+            )
+            for graph in graphs
+        ], outside

@@ -1,0 +1,154 @@
+"""The stand-in for a tensor. It holds a graph value, and knows which other stand-ins share its memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch2tfl.errors import Unsupported
+from torch2tfl.ops import tfl
+from torch2tfl.ops.builder import current_builder
+from torch2tfl.ops.dtypes import TENSOR_TYPES, name_of
+from torch2tfl.ops.graph import Constant, Value
+
+# Within this context, torch operators compute for real.
+untraced = torch._C._DisableTorchDispatch
+
+
+@dataclass(eq=False)
+class Memory:
+    """What a tensor and its views share."""
+
+    writes: int = 0
+    read_only: bool = False  # eager PyTorch shares it with a tensor that is not linked to it here
+
+
+@dataclass(frozen=True)
+class View:
+    """How to get a view from its parent, and how to get the parent's new contents from those of the view."""
+
+    parent: "Cell"
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor]
+
+
+class Cell:
+    """The present contents of a tensor. A write goes up to the base at once, and down to other views when read."""
+
+    __slots__ = ("is_complex", "memory", "seen", "value", "view")
+
+    def __init__(self, value: Value, is_complex: bool = False, view: View | None = None) -> None:
+        self.value, self.is_complex, self.view = value, is_complex, view
+        self.memory: Memory = view.parent.memory if view else Memory()
+        self.seen = self.memory.writes
+
+    def read(self) -> Value:
+        cell, stale = self, []
+        while cell.view and cell.seen != cell.memory.writes:
+            stale.append((cell, cell.view))
+            cell = cell.view.parent
+        for cell, view in reversed(stale):
+            cell.value, cell.seen = value_of(view.forward(view.parent.copy())), cell.memory.writes
+        return self.value
+
+    def write(self, contents: Tensor) -> None:
+        if self.memory.read_only:
+            raise Unsupported("This writes to a tensor that shares memory with another. Call .clone() on it first.")
+        cell, changes = self, [(self, value_of(contents))]
+        while cell.view:
+            contents = cell.view.backward(cell.view.parent.copy(), contents)
+            cell = cell.view.parent
+            changes.append((cell, value_of(contents)))
+        self.memory.writes += 1
+        for cell, value in changes:
+            cell.value, cell.seen = value, self.memory.writes
+
+    def copy(self) -> "Traced":
+        return Traced(Cell(self.read(), self.is_complex))
+
+
+class Traced(Tensor):
+    """Always looks contiguous. A complex one holds a real value with a last axis of 2."""
+
+    cell: Cell
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, cell: Cell) -> "Traced":
+        shape, dtype = cell.value.shape, cell.value.dtype
+        if cell.is_complex:
+            shape, dtype = shape[:-1], dtype.to_complex()
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        self.cell = cell
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{func} was called on a tensor that only stands in for one during a conversion")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Traced({list(self.shape)}, {self.dtype})"
+
+
+def wrap(value: Value, is_complex: bool = False) -> Traced:
+    return Traced(Cell(value, is_complex))
+
+
+def traced(x: Tensor, name: str = "") -> Traced:
+    """A real tensor becomes a constant, without a copy."""
+    if isinstance(x, Traced):
+        return x
+    if x.layout != torch.strided or x.is_quantized or x.is_meta:
+        raise Unsupported("Sparse, quantized and meta tensors cannot be stored. Use a plain tensor with values.")
+    with untraced():
+        x = x.detach().cpu()
+        return wrap(Constant.of(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x, name), x.is_complex())
+
+
+def value_of(x: Tensor) -> Value:
+    return traced(x).cell.read()
+
+
+def narrow_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that the file computes in."""
+    return torch.complex64 if dtype.is_complex else torch.float32 if dtype.is_floating_point else dtype
+
+
+def file_dtype(dtype: torch.dtype) -> torch.dtype:
+    dtype = narrow_dtype(dtype)
+    if name_of(dtype) not in TENSOR_TYPES:
+        way = "torch.view_as_real" if dtype.is_complex else "int32 or int64"
+        raise Unsupported(f"A file cannot hold {name_of(dtype)} here. Use {way}.")
+    return dtype
+
+
+def narrowed(x: Traced) -> Traced:
+    """Only constants are ever of another precision than the file's."""
+    if narrow_dtype(x.dtype) == x.dtype:
+        return x
+    value = x.cell.read()
+    with untraced():
+        return wrap(tfl.cast(value, dtype=torch.float32), x.cell.is_complex)
+
+
+def is_constant(x: Tensor) -> bool:
+    return isinstance(value_of(x), Constant)
+
+
+def contents(x: Tensor) -> np.ndarray | None:
+    """The elements of a tensor that is known at conversion, or else None."""
+    value = value_of(x)
+    with untraced():
+        return value.tensor().numpy() if isinstance(value, Constant) else None
+
+
+def emit(op: Any, inputs: list[Any], narrow: bool = True, **attrs: Any) -> list[Traced]:
+    """Add a node to the graph that is being traced. Unless `narrow`, a result that folds keeps its precision."""
+    values = [x if x is None else value_of(narrowed(traced(x)) if narrow else x) for x in inputs]
+    with untraced():
+        results = current_builder().emit(op, values, op.defaults | attrs)
+        if all(isinstance(value, Constant) for value in results) or all(x is None or narrow_dtype(x.dtype) == x.dtype for x in values):
+            return list(map(wrap, results))
+    return emit(op, inputs, **attrs)

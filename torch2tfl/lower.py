@@ -1,0 +1,206 @@
+"""The one walk from an exported ATen graph to a TFL graph."""
+
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch2tfl.decomps import higher_order
+from torch2tfl.decomps.gaps import explain
+from torch2tfl.decomps.tracing import recorded
+from torch2tfl.decomps.tracing.symbols import SYMBOLS, Symbols, symbolic_scalar
+from torch2tfl.decomps.tracing.tensor import Traced, emit, file_dtype, narrowed, traced, value_of, wrap
+from torch2tfl.decomps.tracing.tracer import Tracer
+from torch2tfl.errors import ConversionError, Problem, Unsupported, cannot_convert
+from torch2tfl.ops import tfl
+from torch2tfl.ops.builder import Builder, current_builder
+from torch2tfl.ops.dtypes import name_of
+from torch2tfl.ops.graph import Graph, Origin, Value
+from torch2tfl.ops.sizes import expression, is_symbolic, static
+from torch2tfl.origins import origin_of
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_NUMBER_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    counts: Counter[str]  # how often each operator's lowering ran
+    notices: list[str]
+    random_outputs: list[int]
+
+
+def lower(program: ExportedProgram, sizes: Mapping[sympy.Symbol, Any], name: str) -> Lowered:
+    """`sizes` has the name, range and example of each symbol in the inputs' shapes. `name` is the model's."""
+    # Which buffers are state shows only on the way, and those cannot be folded as constants: start again with them.
+    state: list[str] = []
+    while True:
+        walk = _Walk(program, sizes, state)
+        graph = walk.run()
+        if walk.changed == state:
+            break
+        state = walk.changed
+    if walk.problems:
+        raise cannot_convert(name, walk.problems) from walk.first_cause
+    return Lowered(graph, walk.tracer.counts, walk.notices(), _random_outputs(graph))
+
+
+class _Walk:
+    def __init__(self, program: ExportedProgram, sizes: Mapping[sympy.Symbol, Any], state: list[str]) -> None:
+        self.program, self.sizes, self.state = program, sizes, state
+        self.tracer, self.symbols = Tracer(), Symbols()
+        self.numbers: dict[sympy.Symbol, Any] = {}  # ours, for export's symbols
+        self.inputs: dict[str, Traced] = {}
+        self.stored: dict[str, Traced] = {}
+        self.changed: list[str] = []
+        self.problems: list[Problem] = []
+        self.first_cause: Exception | None = None
+        self.dtypes: set[torch.dtype] = set()
+        self.checker = recorded.Checker(program, {symbol: size.example for symbol, size in sizes.items()}, self.symbols)
+
+    def run(self) -> Graph:
+        token = SYMBOLS.set(self.symbols)
+        try:
+            with torch.inference_mode(), Builder() as builder, self.tracer:
+                return self._graph(builder)
+        except Unsupported as error:
+            raise ConversionError(f"the model's inputs, weights or outputs cannot be converted\n{error}") from error
+        finally:
+            SYMBOLS.reset(token)
+
+    def notices(self) -> list[str]:
+        notices = [
+            f"The model changes its input '{name}' in place. The caller of the file will not see that change."
+            for name, x in self.inputs.items()
+            if x.cell.memory.writes
+        ]
+        if other := sorted(name_of(t) for t in self.dtypes if t.is_floating_point and t != torch.float32):
+            notices.append(f"The model uses {' and '.join(other)}. The file computes in float32, and takes and returns it.")
+        return notices
+
+    def _graph(self, builder: Builder) -> Graph:
+        signature, graph = self.program.graph_signature, self.program.graph
+        placeholders = graph.find_nodes(op="placeholder")
+        arguments = [self._argument(node, spec) for node, spec in zip(placeholders, signature.input_specs, strict=True)]
+        first = {name: value_of(narrowed(self._weight(name))) for name in self.state}
+        inputs = [value_of(x) for x in (*self.inputs.values(), *(self.stored[name] for name in self.state))]
+        outputs = []
+        results = self.walk(self.program.graph_module, arguments)
+        for result, node, spec in zip(results, graph.output_node().args[0], signature.output_specs, strict=True):
+            if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION):
+                target = (self.inputs if spec.kind == OutputKind.USER_INPUT_MUTATION else self.stored)[spec.target]
+                outputs.append((target, result.cell.copy()))
+            elif spec.kind == OutputKind.USER_OUTPUT and isinstance(node, fx.Node):
+                like = node.meta.get("val")
+                if isinstance(like, Tensor) or is_symbolic(like):
+                    outputs.append((None, self._output(result, like).cell.copy()))
+        for target, result in outputs:
+            if target is not None:
+                target.copy_(result)
+        self.changed = [name for name, x in self.stored.items() if x.cell.memory.writes or name in self.state]
+        finals = [*(x for target, x in outputs if target is None), *(self.stored[name] for name in self.state)]
+        values = [value_of(narrowed(x)) for x in finals]
+        return Graph(inputs, builder.nodes, values, self.symbols.examples, list(first.values())).pruned()  # type: ignore[arg-type]
+
+    def _weight(self, name: str) -> Traced:
+        weights = self.program.constants if name in self.program.constants else self.program.state_dict
+        return traced(weights[name], name)
+
+    def _argument(self, node: fx.Node, spec: Any) -> Any:
+        like = node.meta.get("val")
+        if spec.kind in _STORED:
+            is_state = spec.target in self.state
+            x = wrap(Value(like.shape, file_dtype(like.dtype))) if is_state else self._weight(spec.target)
+            return self.stored.setdefault(spec.target, x)
+        if not isinstance(like, Tensor):
+            if is_symbolic(like):
+                raise Unsupported(f"The input '{node.name}' is a dynamic number. Pass it as a tensor, and call .item().")
+            return getattr(spec.arg, "value", None)
+        self.dtypes.add(like.dtype)
+        x = self.inputs[node.name] = wrap(Value(list(map(self._size, like.shape)), file_dtype(like.dtype)))
+        for axis, size in enumerate(like.shape):
+            if not static(x.shape[axis]):
+                (symbol,) = size.node.expr.free_symbols
+                if expression(self.numbers[symbol]) not in current_builder().definitions:
+                    offset, factor = size.node.expr.coeff(symbol, 0), size.node.expr.coeff(symbol, 1)
+                    length = (tfl.shape(x)[axis] - int(offset)) // int(factor)
+                    emit(tfl.define, [length], size=self.numbers[symbol])
+        return x
+
+    def _size(self, size: Any) -> Any:
+        expr = size.node.expr if is_symbolic(size) else sympy.Integer(size)
+        if expr.is_number:
+            return int(expr)
+        (symbol,) = expr.free_symbols
+        if symbol not in self.numbers:
+            known = self.sizes[symbol]
+            self.numbers[symbol] = self.symbols.new(torch.int32, known.low, known.high, known.example)
+            self.symbols.names[expression(self.numbers[symbol])] = known.name
+        return self.numbers[symbol] * int(expr.coeff(symbol, 1)) + int(expr.coeff(symbol, 0))
+
+    def _output(self, result: Any, like: Any) -> Traced:
+        if isinstance(like, Tensor):
+            file_dtype(like.dtype)
+            return traced(result)
+        make = symbolic_scalar if is_symbolic(result) else torch.scalar_tensor
+        return traced(make(result, dtype=_NUMBER_DTYPES[type(like)]))
+
+    def walk(self, module: fx.GraphModule, arguments: Sequence[Any], outer: fx.Node | None = None) -> Any:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = operator.attrgetter(node.target)(module)
+            elif node.op == "call_function":
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                current_builder().origin = origin = origin_of(node, outer)
+                values[node] = self._call(node, args, kwargs, origin)
+        return fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any, origin: Origin) -> Any:
+        self.tracer.user_rules.clear()
+        self.dtypes.update(x.dtype for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor))
+        try:
+            if node.target is operator.getitem:
+                return args[0][args[1]]
+            if isinstance(node.target, torch._ops.HigherOrderOperator):
+                result = higher_order.lower(node.target, args, lambda module, *xs: self.walk(module, xs, node))
+            else:
+                args = self.checker.on_storage(node, args)
+                result = node.target(*args, **kwargs)  # type: ignore[operator]
+            return self.checker.check(node, args, result, self.tracer.user_rules)
+        except Exception as error:  # go on with a stand-in, so as to report every cause at once
+            self.problems.append(origin.problem(explain(error, node.target, self.symbols, self.tracer.user_rules)))
+            self.first_cause = self.first_cause or error
+            return tree_map_only((Tensor, *_NUMBER_DTYPES), self._stand_in, node.meta.get("val"))
+
+    def _stand_in(self, like: Any) -> Any:
+        if not isinstance(like, Tensor):
+            return self.checker.example(like)
+        shape = [self.checker.translate(size, self.numbers) for size in like.shape]
+        dtype = torch.float32 if like.is_floating_point() or like.is_complex() else like.dtype
+        return wrap(Value(shape + [2] * like.is_complex(), dtype), like.is_complex())
+
+
+def _random_outputs(graph: Graph) -> list[int]:
+    """The positions of the outputs that depend on a random draw, in this call or, through state, an earlier one."""
+    random: set[Any] = set()
+    count = len(graph.outputs) - len(graph.state)
+    while True:
+        before = len(random)
+        for node in graph.nodes:
+            draws = node.op.random or any(n.op.random for inner in node.subgraphs().values() for n in inner.walk())
+            if draws or (random and not random.isdisjoint([*map(id, node.inputs), *node.symbols()])):
+                random.update(node.symbols() if node.op is tfl.define else map(id, node.outputs))
+        carried = zip(graph.inputs[len(graph.inputs) - len(graph.state) :], graph.outputs[count:], strict=True)
+        random.update(id(first) for first, last in carried if id(last) in random)
+        if len(random) == before:
+            return [position for position, value in enumerate(graph.outputs[:count]) if id(value) in random]

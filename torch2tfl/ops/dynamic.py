@@ -1,0 +1,37 @@
+"""Operators that connect symbolic sizes with the tensors that hold them when the file runs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tflite import BuiltinOperator as Code
+from tflite import TensorType
+
+from torch2tfl.ops.declare import op
+from torch2tfl.ops.dtypes import ANY
+from torch2tfl.ops.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@op(None, dtypes=ANY)
+def define(x: Tensor, *, size: int) -> Tensor:
+    """From here on, the symbol `size` is the one element of `x`, which has rank 0."""
+    return x
+
+
+@op(
+    Code.SHAPE,
+    result=lambda node: ((node.x.ndim,), torch.int32),
+    dtypes=ANY,
+    max_rank=64,
+    options=lambda node: ("ShapeOptions", {"OutType": TensorType.INT32}),
+)
+def shape(x: Tensor) -> Tensor:
+    return torch.tensor(x.shape, dtype=torch.int32)
+
+
+@op(Code.RANGE, result=lambda node: ((node.length,), torch.int32), operands=lambda node: [0, node.length, 1])
+def range(*, length: int) -> Tensor:
+    return torch.arange(length, dtype=torch.int32)

@@ -1,0 +1,281 @@
+"""Operators that work element by element, with broadcasting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tflite import BuiltinOperator as Code
+
+from torch2tfl.ops.declare import Layout, Op, Options, Type, activate, broadcasting, fused, op
+from torch2tfl.ops.dtypes import ANY, BOOL, FLOAT, INT32, INT64, NUMBER
+from torch2tfl.ops.graph import Node
+from torch2tfl.ops.lazy import torch
+from torch2tfl.ops.sizes import same_shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _unary(code: int, dtypes: frozenset[str] = FLOAT, **facts: Any) -> Callable[[Any], Op]:
+    return op(code, dtypes=dtypes, layout=Layout.ELEMENTWISE, **{"max_rank": 6} | facts)
+
+
+def _binary(code: int, dtypes: frozenset[str], max_rank: int = 4, **facts: Any) -> Callable[[Any], Op]:
+    return op(code, dtypes=dtypes, max_rank=max_rank, layout=Layout.ELEMENTWISE, **{"result": broadcasting} | facts)
+
+
+def _truth(node: Node) -> Type:
+    return broadcasting(node)[0], torch.bool
+
+
+def _version(int64: int = 1, broadcast_5d: int = 1) -> Callable[[Node], int]:
+    def version(node: Node) -> int:
+        if node.x.dtype == torch.int64 and int64 > 1:
+            return int64
+        return broadcast_5d if node.out.ndim > 4 and not same_shape(node.x.shape, node.y.shape) else 1
+
+    return version
+
+
+def _arithmetic(table: str, **fields: Any) -> Callable[[Node], Options]:
+    return lambda node: (table, fused(node) | fields)
+
+
+@_binary(Code.ADD, NUMBER, 6, options=_arithmetic("AddOptions", PotScaleInt16=False), version=_version(4))
+def add(x: Tensor, y: Tensor, *, activation: str = "NONE") -> Tensor:
+    return activate(x + y, activation)
+
+
+@_binary(Code.SUB, NUMBER, 5, options=_arithmetic("SubOptions", PotScaleInt16=False), version=_version(4, 3))
+def sub(x: Tensor, y: Tensor, *, activation: str = "NONE") -> Tensor:
+    return activate(x - y, activation)
+
+
+@_binary(Code.MUL, NUMBER, 6, options=_arithmetic("MulOptions"), version=_version(5))
+def mul(x: Tensor, y: Tensor, *, activation: str = "NONE") -> Tensor:
+    return activate(x * y, activation)
+
+
+@_binary(Code.DIV, FLOAT | INT32, 5, options=_arithmetic("DivOptions"), version=_version(broadcast_5d=2))
+def div(x: Tensor, y: Tensor, *, activation: str = "NONE") -> Tensor:
+    """Integers truncate, and an integer divisor of zero fails the call."""
+    return activate(torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"), activation)
+
+
+@_binary(Code.FLOOR_DIV, INT32)
+def floor_div(x: Tensor, y: Tensor) -> Tensor:
+    """The float kernel is left out: it fails the call on a divisor of zero."""
+    return x // y
+
+
+@_binary(Code.FLOOR_MOD, NUMBER)
+def floor_mod(x: Tensor, y: Tensor) -> Tensor:
+    return x % y
+
+
+@_binary(Code.POW, FLOAT)
+def pow(x: Tensor, y: Tensor) -> Tensor:
+    """The integer kernel is left out: it fails the call on a negative exponent."""
+    return x**y
+
+
+@_binary(Code.MAXIMUM, NUMBER, 5, version=_version(broadcast_5d=3))
+def maximum(x: Tensor, y: Tensor) -> Tensor:
+    return torch.maximum(x, y)
+
+
+@_binary(Code.MINIMUM, NUMBER, 5, version=_version(broadcast_5d=3))
+def minimum(x: Tensor, y: Tensor) -> Tensor:
+    return torch.minimum(x, y)
+
+
+@_binary(Code.SQUARED_DIFFERENCE, FLOAT)
+def squared_difference(x: Tensor, y: Tensor) -> Tensor:
+    return (x - y).square()
+
+
+@_binary(Code.ATAN2, FLOAT, 8, broadcasts=False)
+def atan2(x: Tensor, y: Tensor) -> Tensor:
+    return torch.atan2(x, y)
+
+
+@_binary(Code.PRELU, FLOAT)
+def prelu(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(x >= 0, x, x * y)
+
+
+@_binary(Code.EQUAL, NUMBER | BOOL, result=_truth)
+def equal(x: Tensor, y: Tensor) -> Tensor:
+    return x == y
+
+
+@_binary(Code.NOT_EQUAL, NUMBER | BOOL, result=_truth)
+def not_equal(x: Tensor, y: Tensor) -> Tensor:
+    return x != y
+
+
+@_binary(Code.LESS, NUMBER, result=_truth)
+def less(x: Tensor, y: Tensor) -> Tensor:
+    return x < y
+
+
+@_binary(Code.LESS_EQUAL, NUMBER, result=_truth)
+def less_equal(x: Tensor, y: Tensor) -> Tensor:
+    return x <= y
+
+
+@_binary(Code.GREATER, NUMBER, result=_truth)
+def greater(x: Tensor, y: Tensor) -> Tensor:
+    return x > y
+
+
+@_binary(Code.GREATER_EQUAL, NUMBER, result=_truth)
+def greater_equal(x: Tensor, y: Tensor) -> Tensor:
+    return x >= y
+
+
+@_binary(Code.LOGICAL_AND, BOOL)
+def logical_and(x: Tensor, y: Tensor) -> Tensor:
+    return x & y
+
+
+@_binary(Code.LOGICAL_OR, BOOL)
+def logical_or(x: Tensor, y: Tensor) -> Tensor:
+    return x | y
+
+
+@_binary(Code.BITWISE_XOR, INT32)
+def bitwise_xor(x: Tensor, y: Tensor) -> Tensor:
+    return x ^ y
+
+
+@_binary(Code.STABLEHLO_AND, INT32 | INT64, 8, broadcasts=False)
+def bitwise_and(x: Tensor, y: Tensor) -> Tensor:
+    return x & y
+
+
+@_binary(Code.SELECT_V2, NUMBER | BOOL, indices=("condition",))
+def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(condition, x, y)
+
+
+@_unary(Code.CAST, ANY, result=lambda node: (node.x.shape, node.dtype), max_rank=8)
+def cast(x: Tensor, *, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True)
+
+
+@_unary(Code.LOGICAL_NOT, BOOL)
+def logical_not(x: Tensor) -> Tensor:
+    return ~x
+
+
+@_unary(Code.ABS, FLOAT | INT32, version=lambda node: 5 if node.x.dtype == torch.int32 else 1)
+def abs(x: Tensor) -> Tensor:
+    return x.abs()
+
+
+@_unary(Code.NEG, NUMBER)
+def neg(x: Tensor) -> Tensor:
+    return -x
+
+
+@_unary(Code.SIGN, FLOAT | INT32, version=lambda node: 2 if node.x.dtype == torch.int32 else 1)
+def sign(x: Tensor) -> Tensor:
+    return x.sign()
+
+
+@_unary(Code.SQUARE)
+def square(x: Tensor) -> Tensor:
+    return x * x
+
+
+@_unary(Code.SQRT)
+def sqrt(x: Tensor) -> Tensor:
+    return x.sqrt()
+
+
+@_unary(Code.RSQRT)
+def rsqrt(x: Tensor) -> Tensor:
+    """Only for positive values: XNNPACK gives NaN for zero."""
+    return x.rsqrt()
+
+
+@_unary(Code.EXP)
+def exp(x: Tensor) -> Tensor:
+    return x.exp()
+
+
+@_unary(Code.LOG)
+def log(x: Tensor) -> Tensor:
+    return x.log()
+
+
+@_unary(Code.SIN)
+def sin(x: Tensor) -> Tensor:
+    return x.sin()
+
+
+@_unary(Code.COS)
+def cos(x: Tensor) -> Tensor:
+    return x.cos()
+
+
+@_unary(Code.FLOOR)
+def floor(x: Tensor) -> Tensor:
+    return x.floor()
+
+
+@_unary(Code.CEIL)
+def ceil(x: Tensor) -> Tensor:
+    return x.ceil()
+
+
+@_unary(Code.ROUND)
+def round(x: Tensor) -> Tensor:
+    return x.round()
+
+
+@_unary(Code.LOGISTIC)
+def logistic(x: Tensor) -> Tensor:
+    return x.sigmoid()
+
+
+@_unary(Code.TANH)
+def tanh(x: Tensor) -> Tensor:
+    return x.tanh()
+
+
+@_unary(Code.RELU)
+def relu(x: Tensor) -> Tensor:
+    return activate(x, "RELU")
+
+
+@_unary(Code.RELU6)
+def relu6(x: Tensor) -> Tensor:
+    return activate(x, "RELU6")
+
+
+@_unary(Code.RELU_N1_TO_1)
+def relu_n1_to_1(x: Tensor) -> Tensor:
+    return activate(x, "RELU_N1_TO_1")
+
+
+@_unary(Code.LEAKY_RELU, options=lambda node: ("LeakyReluOptions", {"Alpha": node.alpha}))
+def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return torch.nn.functional.leaky_relu(x, alpha)
+
+
+@_unary(Code.ELU)
+def elu(x: Tensor) -> Tensor:
+    return torch.nn.functional.elu(x)
+
+
+@_unary(Code.HARD_SWISH)
+def hard_swish(x: Tensor) -> Tensor:
+    return torch.nn.functional.hardswish(x)
+
+
+@_unary(Code.GELU, options=lambda node: ("GeluOptions", {"Approximate": node.approximate}))
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    return torch.nn.functional.gelu(x, approximate="tanh" if approximate else "none")

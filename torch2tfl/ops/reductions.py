@@ -1,0 +1,124 @@
+"""Operators that combine the elements along some axes. Axes are never negative."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tflite import BuiltinOperator as Code
+from tflite import TensorType
+
+from torch2tfl.ops.declare import Layout, Op, Type, op
+from torch2tfl.ops.dtypes import BOOL, FLOAT, INT32, NUMBER
+from torch2tfl.ops.graph import Node
+from torch2tfl.ops.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _reduced(node: Node) -> Type:
+    kept = [(axis, size) for axis, size in enumerate(node.x.shape) if node.keep_dims or axis not in node.axes]
+    return [1 if axis in node.axes else size for axis, size in kept], node.x.dtype
+
+
+def _reduction(code: int, dtypes: frozenset[str]) -> Callable[[Any], Op]:
+    return op(
+        code,
+        result=_reduced,
+        dtypes=dtypes,
+        max_rank=6,
+        layout=Layout.AXES,
+        operands=lambda node: [node.x, node.axes],
+        options=lambda node: ("ReducerOptions", {"KeepDims": node.keep_dims}),
+    )
+
+
+def _position(code: int, table: str) -> Callable[[Any], Op]:
+    return op(
+        code,
+        result=lambda node: (node.x.shape[: node.axis] + node.x.shape[node.axis + 1 :], torch.int32),
+        dtypes=FLOAT | INT32,
+        operands=lambda node: [node.x, node.axis],
+        options=lambda node: (table, {"OutputType": TensorType.INT32}),
+    )
+
+
+@_reduction(Code.SUM, NUMBER)
+def sum(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
+    return x.sum(axes, keep_dims, dtype=x.dtype)
+
+
+@_reduction(Code.MEAN, FLOAT)
+def mean(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
+    return x.mean(axes, keep_dims)
+
+
+@_reduction(Code.REDUCE_MAX, NUMBER)
+def reduce_max(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
+    return x.amax(axes, keep_dims)
+
+
+@_reduction(Code.REDUCE_MIN, NUMBER)
+def reduce_min(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
+    return x.amin(axes, keep_dims)
+
+
+@_reduction(Code.REDUCE_PROD, NUMBER)
+def reduce_prod(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
+    return functools.reduce(lambda y, axis: y.prod(axis, keep_dims, dtype=x.dtype), sorted(axes, reverse=True), x)
+
+
+@_reduction(Code.REDUCE_ANY, BOOL)
+def reduce_any(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
+    return x.any(axes, keep_dims)
+
+
+@_reduction(Code.REDUCE_ALL, BOOL)
+def reduce_all(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
+    return x.all(axes, keep_dims)
+
+
+@_position(Code.ARG_MAX, "ArgMaxOptions")
+def arg_max(x: Tensor, *, axis: int) -> Tensor:
+    """The first of equal elements wins. Drops the axis."""
+    return (x.int() if x.dtype == torch.bool else x).argmax(axis).int()
+
+
+@_position(Code.ARG_MIN, "ArgMinOptions")
+def arg_min(x: Tensor, *, axis: int) -> Tensor:
+    return (x.int() if x.dtype == torch.bool else x).argmin(axis).int()
+
+
+@op(
+    Code.CUMSUM,
+    dtypes=NUMBER,
+    layout=Layout.AXES,
+    operands=lambda node: [node.x, node.axis],
+    options=lambda node: ("CumsumOptions", {}),
+)
+def cumsum(x: Tensor, *, axis: int) -> Tensor:
+    return x.cumsum(axis, dtype=x.dtype)
+
+
+@op(
+    Code.TOPK_V2,
+    result=lambda node: [((*node.x.shape[:-1], node.k), dtype) for dtype in (node.x.dtype, torch.int32)],
+    dtypes=NUMBER,
+    operands=lambda node: [node.x, node.k],
+)
+def topk(x: Tensor, *, k: int) -> tuple[Tensor, Tensor]:
+    """Over the last axis, in descending order, with the lower index first among equals."""
+    values, indices = x.sort(dim=-1, descending=True, stable=True)
+    return values[..., :k], indices[..., :k].int()
+
+
+@op(Code.SOFTMAX, max_rank=6, layout=Layout.LAST_AXIS, options=lambda node: ("SoftmaxOptions", {"Beta": 1.0}))
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
+@op(Code.LOG_SOFTMAX, max_rank=6, layout=Layout.LAST_AXIS)
+def log_softmax(x: Tensor) -> Tensor:
+    return x.log_softmax(-1)

@@ -1,0 +1,35 @@
+"""Shape changes on graph values that add no node where there is nothing to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch2tfl.ops import tfl
+from torch2tfl.ops.graph import Value
+from torch2tfl.ops.lazy import torch
+from torch2tfl.ops.sizes import Size, same_shape
+
+
+def reshaped(x: Value, shape: Sequence[Size]) -> Value:
+    return x if same_shape(x.shape, shape) else tfl.reshape(x, shape=list(shape))
+
+
+def transposed(x: Value, perm: Sequence[int]) -> Value:
+    return x if list(perm) == sorted(perm) else tfl.transpose(x, perm=list(perm))
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    return reshaped(x, (1,) * (rank - x.ndim) + x.shape)
+
+
+def expanded(x: Value, shape: Sequence[Size]) -> Value:
+    x = with_rank(x, len(shape))
+    return x if same_shape(x.shape, shape) else tfl.broadcast_to(x, shape=list(shape))
+
+
+def casted(x: Value, dtype: torch.dtype) -> Value:
+    return x if x.dtype == dtype else tfl.cast(x, dtype=dtype)
+
+
+def inverse(perm: Sequence[int]) -> list[int]:
+    return sorted(range(len(perm)), key=perm.__getitem__)

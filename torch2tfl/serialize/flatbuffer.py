@@ -1,0 +1,159 @@
+"""The tables of a `.tflite` file. The constants' bytes follow them, written one at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import flatbuffers
+import numpy as np
+import tflite
+
+from torch2tfl.ops.dtypes import TENSOR_TYPES, name_of
+from torch2tfl.ops.graph import Constant, Graph, Value
+from torch2tfl.ops.sizes import expression, static
+from torch2tfl.serialize.buffers import Slot, append_buffers
+from torch2tfl.serialize.state import RESOURCE, with_variables
+from torch2tfl.serialize.steps import Step, steps_of, with_distinct_outputs
+
+SCHEMA_VERSION = 3
+LAST_ONE_BYTE_CODE = 127
+
+
+@dataclass(frozen=True)
+class Signature:
+    graph: Graph
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
+def write(file: BinaryIO, signatures: Mapping[str, Signature], metadata: Mapping[str, bytes]) -> None:
+    """`file` is empty, and open for reading and writing."""
+    writer = _Writer()
+    append_buffers(file, writer.model(signatures, metadata), list(writer.slots.values()))
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.builder = flatbuffers.Builder()
+        self.slots: dict[Hashable, Slot] = {}
+        self.codes: dict[tuple[int, int], int] = {}
+        self.subgraphs: list[int] = []
+        self.vectors: dict[tuple[int, ...], int] = {}
+
+    def model(self, signatures: Mapping[str, Signature], metadata: Mapping[str, bytes]) -> bytearray:
+        self.subgraphs = [0] * len(signatures)
+        definitions = [self.signature(i, key, signature) for i, (key, signature) in enumerate(signatures.items())]
+        records = [
+            self.table("Metadata", Name=name, Buffer=self.slot(name, data).index) for name, data in metadata.items()
+        ]
+        nothing = self.builder.CreateByteVector(b"")
+        for slot in self.slots.values():
+            slot.buffer_table = self.table("Buffer", Data=nothing)
+        codes = [
+            self.table("OperatorCode", DeprecatedBuiltinCode=min(code, LAST_ONE_BYTE_CODE), BuiltinCode=code, Version=v)
+            for code, v in self.codes
+        ]
+        root = self.table(
+            "Model",
+            Version=SCHEMA_VERSION,
+            Description="torch2tfl",
+            OperatorCodes=self.tables(codes),
+            Subgraphs=self.tables(self.subgraphs),
+            Buffers=self.tables([self.table("Buffer"), *(slot.buffer_table for slot in self.slots.values())]),
+            Metadata=self.tables(records),
+            SignatureDefs=self.tables(definitions),
+        )
+        self.builder.Finish(root, file_identifier=b"TFL3")
+        return self.builder.Output()
+
+    def signature(self, position: int, key: str, signature: Signature) -> int:
+        graph = with_variables(with_distinct_outputs(signature.graph, may_pass_inputs=False))
+        boundary = zip((*graph.inputs, *graph.outputs), (*signature.inputs, *signature.outputs), strict=True)
+        self.subgraphs[position], index = self.subgraph(graph, key, {id(value): name for value, name in boundary})
+
+        def named(values: list[Value], names: Sequence[str]) -> int:
+            pairs = zip(values, names, strict=True)
+            return self.tables([self.table("TensorMap", Name=name, TensorIndex=index(value)) for value, name in pairs])
+
+        inputs, outputs = named(graph.inputs, signature.inputs), named(graph.outputs, signature.outputs)
+        return self.table("SignatureDef", Inputs=inputs, Outputs=outputs, SignatureKey=key, SubgraphIndex=position)
+
+    def nested(self, graph: Graph, name: str) -> int:
+        table, _ = self.subgraph(with_distinct_outputs(graph, may_pass_inputs=True), name, {})
+        self.subgraphs.append(table)
+        return len(self.subgraphs) - 1
+
+    def subgraph(self, graph: Graph, name: str, names: dict[int, str]) -> tuple[int, Callable[[Value], int]]:
+        positions: dict[Hashable, int] = {}
+        tensors: list[int] = []
+        taken = Counter(names.values())
+
+        def index(value: Value | None, label: str = "input") -> int:
+            if value is None:
+                return -1
+            if value.key not in positions:
+                if id(value) not in names:
+                    label = (value.name or "constant") if isinstance(value, Constant) else label
+                    taken[label] += 1
+                    label = label if taken[label] == 1 else f"{label};{taken[label]}"
+                positions[value.key] = len(tensors)
+                tensors.append(self.tensor(value, names.get(id(value), label), graph.examples))
+            return positions[value.key]
+
+        inputs = self.ints([index(value) for value in graph.inputs])
+        steps = steps_of(graph)  # they own constants that `positions` knows by id
+        operators = self.tables([self.operator(step, index) for step in steps])
+        outputs = self.ints([index(value) for value in graph.outputs])
+        tables = {"Tensors": self.tables(tensors), "Inputs": inputs, "Outputs": outputs, "Operators": operators}
+        return self.table("SubGraph", Name=name, **tables), index
+
+    def operator(self, step: Step, index: Callable[..., int]) -> int:
+        node, op = step.node, step.node.op
+        assert op.code is not None
+        label = f"{node.origin.module}/{op.name.strip('_')}".lstrip("/")
+        fields = {
+            "OpcodeIndex": self.codes.setdefault((op.code, op.version(node)), len(self.codes)),
+            "Inputs": self.ints([index(value) for value in step.operands]),
+            "Outputs": self.ints([index(value, label) for value in node.outputs]),
+        }
+        if op.options:
+            kind, options = op.options(node)
+            options = {k: self.nested(v, label) if isinstance(v, Graph) else v for k, v in options.items()}
+            fields["BuiltinOptionsType"] = getattr(tflite.BuiltinOptions, kind)
+            fields["BuiltinOptions"] = self.table(kind, **options)
+        return self.table("Operator", **fields)
+
+    def tensor(self, value: Value, name: str, examples: Mapping[Any, int]) -> int:
+        kind = tflite.TensorType.RESOURCE if value.dtype is RESOURCE else TENSOR_TYPES[name_of(value.dtype)]
+        shape = [size if static(size) else max(int(expression(size).xreplace(examples)), 1) for size in value.shape]
+        fields = {"Name": name, "Type": kind, "Shape": self.ints(shape), "HasRank": True}
+        if not static(*value.shape):
+            fields["ShapeSignature"] = self.ints([size if static(size) else -1 for size in value.shape])
+        if not (isinstance(value, Constant) and value.numel()):
+            return self.table("Tensor", **fields)
+        slot = self.slot(value.key, value)
+        slot.tensor_tables.append(self.table("Tensor", Buffer=slot.index, **fields))
+        return slot.tensor_tables[-1]
+
+    def slot(self, key: Hashable, contents: Constant | bytes) -> Slot:
+        return self.slots.setdefault(key, Slot(len(self.slots) + 1, contents))
+
+    def table(self, kind: str, **fields: Any) -> int:
+        fields = {k: self.builder.CreateString(v) if isinstance(v, str) else v for k, v in fields.items()}
+        getattr(tflite, f"{kind}Start")(self.builder)
+        for field, value in fields.items():
+            getattr(tflite, f"{kind}Add{field}")(self.builder, value)
+        return getattr(tflite, f"{kind}End")(self.builder)
+
+    def tables(self, offsets: Sequence[int]) -> int:
+        self.builder.StartVector(4, len(offsets), 4)
+        for offset in reversed(offsets):
+            self.builder.PrependUOffsetTRelative(offset)
+        return self.builder.EndVector()
+
+    def ints(self, numbers: Sequence[int]) -> int:
+        key = tuple(numbers)
+        if key not in self.vectors:
+            self.vectors[key] = self.builder.CreateNumpyVector(np.array(numbers, dtype=np.int32))
+        return self.vectors[key]

@@ -1,0 +1,92 @@
+"""Getting under a kernel's rank limit, by folding together the axes that it treats alike."""
+
+import itertools
+from collections.abc import Sequence
+
+from torch2tfl.ops import tfl
+from torch2tfl.ops.declare import Layout
+from torch2tfl.ops.graph import Node, Value
+from torch2tfl.ops.shaping import expanded, reshaped, transposed, with_rank
+from torch2tfl.ops.sizes import is_one, numel, same_shape
+
+
+def obstacle(node: Node) -> str | None:
+    if _rank(node) > node.op.max_rank:
+        limit = f"at most {node.op.max_rank} axes, and this has {_rank(node)}"
+        return f"TFLite's {node.op.name.upper()} takes {limit}. Flatten some of them first."
+    return f"TFLite's {node.op.name.upper()} does not broadcast." if _needs_expanding(node) else None
+
+
+def fitted(node: Node) -> Value | None:
+    if _needs_expanding(node):
+        return node.again(*(expanded(x, node.out.shape) for x in node.inputs))
+    if _rank(node) <= node.op.max_rank:
+        return None
+    if node.op.layout is Layout.ELEMENTWISE:
+        result = node.again(*_merged(node.inputs, node.out, 0, node.op.max_rank))
+    elif node.op is tfl.batch_matmul:
+        result = node.again(*_merged(node.inputs, node.out, 2, node.op.max_rank))
+    elif node.op.layout is Layout.LAST_AXIS:
+        result = node.again(x=reshaped(node.x, (numel(node.x.shape[:-1]), node.x.shape[-1])))
+    elif node.op.layout is Layout.AXES:
+        result = _axis_by_axis(node)
+    elif node.op is tfl.transpose:
+        result = _move_by_move(node.x, node.perm)
+    else:
+        return None
+    return reshaped(result, node.out.shape)
+
+
+def _rank(node: Node) -> int:
+    return max((value.ndim for value in (*node.inputs, *node.outputs) if value), default=0)
+
+
+def _needs_expanding(node: Node) -> bool:
+    def differs(x: Value) -> bool:
+        return x.ndim != node.out.ndim or list(map(is_one, x.shape)) != list(map(is_one, node.out.shape))
+
+    return not node.op.broadcasts and any(map(differs, node.inputs))
+
+
+def _merged(inputs: Sequence[Value], out: Value, kept: int, limit: int) -> list[Value]:
+    """The inputs, with neighbouring axes that broadcast alike as one. The last `kept` axes stay."""
+    inputs = [with_rank(x, out.ndim) for x in inputs]
+    lead = out.ndim - kept
+    axes = [axis for axis in range(lead) if not is_one(out.shape[axis])]
+    groups = [list(run) for _, run in itertools.groupby(axes, lambda axis: [is_one(x.shape[axis]) for x in inputs])]
+    if len(groups) + kept > limit:
+        inputs, groups = [expanded(x, out.shape[:lead] + x.shape[lead:]) for x in inputs], [axes]
+    return [reshaped(x, (*(numel([x.shape[a] for a in group]) for group in groups), *x.shape[lead:])) for x in inputs]
+
+
+def _around(x: Value, axis: int) -> Value:
+    return reshaped(x, (numel(x.shape[:axis]), x.shape[axis], numel(x.shape[axis + 1 :])))
+
+
+def _axis_by_axis(node: Node) -> Value:
+    """Each step sees three axes: all before the one that it works on, that one, and all after."""
+    if "axis" in node.attrs:
+        return node.again(*(_around(x, node.axis) for x in node.inputs), axis=1)
+    x = node.x
+    for axis in node.attrs.get("axes", range(x.ndim)):
+        view = _around(x, axis)
+        idle = {name: [size if i is None else i for size in view.shape] for name, i in node.op.per_axis.items()}
+        lists = {name: [first, node.attrs[name][axis], last] for name, (first, _, last) in idle.items()}
+        if "axes" in node.attrs:
+            view = node.again(x=view, axes=[1], keep_dims=True)
+        elif not all(same_shape(lists[name], idle[name]) for name in lists):
+            view = node.again(x=view, **lists)
+        x = reshaped(view, (*x.shape[:axis], view.shape[1], *x.shape[axis + 1 :]))
+    return x
+
+
+def _move_by_move(x: Value, perm: list[int]) -> Value:
+    """Bring the axes to their places one at a time, with transposes of rank 4."""
+    order, sizes = list(range(x.ndim)), x.shape
+    for place, axis in enumerate(perm):
+        at = order.index(axis)
+        if at != place:
+            blocks = order[:place], order[place:at], [axis], order[at + 1 :]
+            x = transposed(reshaped(x, [numel([sizes[a] for a in block]) for block in blocks]), [0, 2, 1, 3])
+            order.insert(place, order.pop(at))
+    return x
