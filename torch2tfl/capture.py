@@ -88,7 +88,8 @@ def capture(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any], shape
     _check_arguments(source, args, kwargs)
     if isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
         shapes = shapes.dynamic_shapes(source, args, kwargs)
-    asked = dynamic_shapes.requests(source, *_blanks(args, kwargs, {}), shapes) if shapes else {}
+    distinct_args, distinct_kwargs = _blanks(args, kwargs, {})
+    asked = dynamic_shapes.requests(source, distinct_args, distinct_kwargs, shapes) if shapes else {}
     failures = []
     for lengths in dynamic_shapes.attempts(asked):
         try:

@@ -104,7 +104,7 @@ def fixing_places(program: ExportedProgram) -> dict[str, Problem]:
 
 def _shape_env(program: ExportedProgram) -> Any:
     values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
-    sizes = (size for value in values if isinstance(value, torch.Tensor) for size in value.shape)
+    sizes: Iterator[Any] = (size for value in values if isinstance(value, torch.Tensor) for size in value.shape)
     return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
 
 

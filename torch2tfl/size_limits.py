@@ -16,7 +16,7 @@ from torch2tfl.dynamic_shapes import Request, Slot
 from torch2tfl.errors import Problem
 from torch2tfl.metadata import Axis, Size
 
-GUARDS_SHOWN = 4
+LIMITS_SHOWN = 8
 SAMPLES = 8192
 
 
@@ -27,7 +27,9 @@ class SizeLimits:
         self, program: ExportedProgram, inputs: Mapping[str, torch.Tensor], asked: Mapping[Slot, Request], model: str
     ) -> None:
         self._program, self._names, self._model = program, list(inputs), model
-        self._lengths = {(i, at): n for i, x in enumerate(inputs.values()) for at, n in enumerate(x.shape)}
+        self._lengths: dict[Slot, Any] = {
+            (i, at): n for i, x in enumerate(inputs.values()) for at, n in enumerate(x.shape)
+        }
         self._expressions = {
             slot: length.node.expr
             for slot, length in self._lengths.items()
@@ -45,10 +47,10 @@ class SizeLimits:
         for slot, expression in self._expressions.items():
             if line := _linear(expression):
                 self._narrow(slot, *_image(*self._exported_range(line.size), line))
-        self._read_guards()
-        for name, size in self.sizes.items():
-            if asked and size != declared[name]:
-                self.notices.append(f"As exported, {model} holds only where {name} is {size.range}.")
+        places = self._read_guards()
+        self._refuse_excluded_example(places)
+        self._raise_minimums()
+        self._announce(declared, places)
 
     def shape(self, value: torch.Tensor) -> tuple[int | Axis | None, ...]:
         """An output's shape, with the axes that are an input's by name."""
@@ -81,8 +83,8 @@ class SizeLimits:
         return found
 
     def _example(self, slot: Slot) -> int:
-        length: Any = self._lengths[slot]
-        return (length.node.hint or 2) if isinstance(length, torch.SymInt) else length
+        length = self._lengths[slot]
+        return int(length.node.hint or 2) if isinstance(length, torch.SymInt) else length
 
     def _describe(self, slot: Slot) -> str:
         where = f"axis {slot[1]} of {self._names[slot[0]]}"
@@ -156,7 +158,8 @@ class SizeLimits:
         scaled = axis.size if axis.scale == 1 else ["*", axis.scale, axis.size]
         return ["+", scaled, axis.offset] if axis.offset else scaled
 
-    def _read_guards(self) -> None:
+    def _read_guards(self) -> list[Problem]:
+        """Store the guards, and return the line that made each."""
         places: list[Problem] = []
         for code, place in exporting.guards_of(self._program).items():
             try:
@@ -167,7 +170,9 @@ class SizeLimits:
             if guards.names(guard) and guard not in self.guards and not (guard[0] == "==" and guard[1] == guard[2]):
                 self.guards.append(guard)
                 places.append(place)
-        self._refuse_excluded_example(places)
+        return places
+
+    def _raise_minimums(self) -> None:
         for name, size in self.sizes.items():
             values = np.arange(size.low, size.example + 1)[:SAMPLES]
             holds = np.ones(len(values), bool)
@@ -175,18 +180,22 @@ class SizeLimits:
                 if guards.names(guard) == {name}:
                     holds &= guards.evaluate(guard, {name: values})
             self.sizes[name] = _within(size, int(values[holds.argmax()]), None)
-        samples = _samples(list(self.sizes.values()))
-        binding = [
-            guards.text(guard) + (f" ({place.file}:{place.line})" if place.file else "")
-            for guard, place in zip(self.guards, places, strict=True)
-            if not np.all(guards.evaluate(guard, samples))
-        ]
-        if binding:
-            more = f", and {len(binding) - GUARDS_SHOWN} more conditions" if len(binding) > GUARDS_SHOWN else ""
-            self.notices.append(
-                f"The file holds only where {' and '.join(binding[:GUARDS_SHOWN])}{more}. "
-                "Calls from Python check this; other runtimes do not."
-            )
+
+    def _announce(self, declared: Mapping[str, Size], places: Sequence[Problem]) -> None:
+        """Tell how the file is narrower than was declared, leaving out the guards that earlier ones imply."""
+        guarded = set().union(*map(guards.names, self.guards))
+        limits = [f"{n} is {size.range}" for n, size in self.sizes.items() if n in guarded and size != declared[n]]
+        samples, allowed = _samples(list(self.sizes.values())), np.bool_(True)
+        for guard, place in zip(self.guards, places, strict=True):
+            holds = guards.evaluate(guard, samples)
+            if np.any(allowed & ~holds):
+                limits.append(guards.text(guard) + (f" ({place.file}:{place.line})" if place.file else ""))
+            allowed = allowed & holds
+        if len(limits) > LIMITS_SHOWN:
+            limits[LIMITS_SHOWN - 1 :] = [f"{len(limits) - LIMITS_SHOWN + 1} more conditions are met"]
+        if limits:
+            checked = "Calls from Python check this; other runtimes do not."
+            self.notices.append(f"The file holds only where {' and '.join(limits)}. {checked}")
 
     def _refuse_excluded_example(self, places: Sequence[Problem]) -> None:
         """Export saw a stand-in for each example size of 1, and may have gone another way than the example does."""
