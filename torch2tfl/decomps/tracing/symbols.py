@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 
-from torch2tfl.decomps.tracing.tensor import contents, emit, untraced, wrap
+from torch2tfl.decomps.tracing.tensor import contents, emit, untraced, value_of, wrap
 from torch2tfl.ops import arithmetic, tfl
+from torch2tfl.ops.builder import current_builder
 from torch2tfl.ops.sizes import expression
 
 SYMBOLS: ContextVar["Symbols"] = ContextVar("symbols")
@@ -63,8 +64,12 @@ def item(x: Tensor, low: int | None = None, high: int | None = None) -> Any:
         return item(x.int(), 0, 1) == 1
     if x.dtype in (torch.uint8, torch.int8, torch.int16):
         x = x.int()
+    x = x.reshape(())
+    for symbol, value in current_builder().definitions.items():
+        if value is value_of(x):  # so that x[mask] and y[mask] are known to be equally long
+            return SYMBOLS.get().numbers[symbol]
     number = SYMBOLS.get().new(x.dtype, low, high)
-    emit(tfl.define, [x.reshape(())], size=number)
+    emit(tfl.define, [x], size=number)
     return number
 
 
