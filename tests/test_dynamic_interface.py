@@ -79,6 +79,17 @@ def test_shapes_collection_and_variadic_arguments():
         assert [list(map(str, leaf.shape)) for leaf in leaves] == [["n", "3"], ["3"], ["n", "3"]]
 
 
+def test_a_size_that_is_the_sum_of_two_others():
+    module = Two(lambda x, y: torch.cat(x) + y)
+    example = [torch.randn(3), torch.randn(4)], torch.randn(7)
+    with pytest.warns(UserWarning, match="holds only where"):
+        model = torch2tfl.convert(module, example, dynamic_shapes=([DYNAMIC, DYNAMIC], DYNAMIC))
+    parts = [torch.randn(1), torch.randn(8)]
+    torch.testing.assert_close(model(parts, torch.ones(9)), module(parts, torch.ones(9)))
+    with pytest.raises(ConversionError, match="holds only where"):
+        model(parts, torch.ones(8))
+
+
 def flatten_by_length(x):
     return x.reshape(len(x), -1)
 

@@ -105,8 +105,8 @@ def test_token_ids_cover_the_table_and_masks_stay_masks():
     model = file_of(module, *args)
     masks.clear()
     assert torch2tfl.verify(module, model, args)
-    masks = torch.cat(masks)
-    assert masks[:, 0].all() and (masks.diff() <= 0).all() and masks.unique().tolist() == [0, 1]
+    rows = torch.cat(masks)
+    assert rows[:, 0].all() and (rows.diff() <= 0).all() and rows.unique().tolist() == [0, 1]
     module.table.weight.data[25:] += 1
     assert not torch2tfl.verify(module, model, args)
 

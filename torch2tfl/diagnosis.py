@@ -88,7 +88,8 @@ def _is_users(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__", "")).partition(".")[0]
     if package in sys.stdlib_module_names:  # a user's code.py or test.py has such a name too
         return not frame.f_code.co_filename.startswith((sys.base_prefix, "<frozen"))
-    return package not in _PLUMBING and not frame.f_code.co_filename.startswith("<eval_with_key>")
+    generated = not package or frame.f_code.co_filename.startswith("<eval_with_key>")
+    return package not in _PLUMBING and not generated
 
 
 def _is_layer(frame: FrameType) -> bool:

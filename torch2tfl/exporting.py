@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import io
 import logging
 import re
@@ -10,6 +12,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from inspect import Parameter
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -45,6 +48,7 @@ def export(
         caught = stack.enter_context(_quiet())
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))
+            _spell_out_keywords(module, kwargs)
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     messages = [str(warning.message) for warning in caught if "assigned during export" in str(warning.message)]
     assigned = re.findall(r"self\.([\w.]+)", " ".join(messages))
@@ -106,6 +110,16 @@ def _shape_env(program: ExportedProgram) -> Any:
     values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
     sizes: Iterator[Any] = (size for value in values if isinstance(value, torch.Tensor) for size in value.shape)
     return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+
+
+def _spell_out_keywords(module: torch.nn.Module, kwargs: dict[str, Any]) -> None:
+    """Torch 2.13 cannot match dynamic shapes with arguments that `**kwargs` gathers."""
+    signature = inspect.signature(module.forward)
+    if gathered := [Parameter(name, Parameter.KEYWORD_ONLY) for name in kwargs if name not in signature.parameters]:
+        declared = [parameter for parameter in signature.parameters.values() if parameter.kind != Parameter.VAR_KEYWORD]
+        forward: Any = functools.partial(module.forward)
+        forward.__signature__ = signature.replace(parameters=declared + gathered)
+        module.forward = forward
 
 
 @contextlib.contextmanager

@@ -123,7 +123,7 @@ def run_conversion(
             report = judge(source, model, args, kwargs, verification)
         if not report:
             file.remove()
-            raise Mismatch(name, report)
+            raise Mismatch(name, dataclasses.replace(report, notices=notices + report.notices))
     return Conversion(model, report, notices, seconds, counts)
 
 

@@ -66,4 +66,5 @@ def errors(got: Tensor, want: Tensor) -> Errors:
 
 
 def _real(values: Tensor) -> Tensor:
-    return (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).double().clamp(-HUGE, HUGE)
+    real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return real.to(torch.float64, copy=True).clamp_(-HUGE, HUGE)

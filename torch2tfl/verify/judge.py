@@ -1,6 +1,7 @@
 """Run the same inputs through the source and the file, and decide."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch2tfl.verify.ties import TiesAsIn
 from torch2tfl.verify.trials import Trial, fresh_trials, has_nan, made_up_examples, shape_at
 
 JITTERED_PAIRS = 4
+FEW = 1000  # wrong values that one flipped threshold may cause
 
 Outputs = dict[str, Tensor]
 
@@ -51,6 +53,7 @@ class _Verification:
         self.got: list[Outputs] = []
         self.want: list[Outputs] = []
         self.also_right: list[list[Outputs]] = []
+        self.wrong: list[int] = []
 
     def run_source(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """All of PyTorch's answers come first, so that its copy of the weights is gone before LiteRT makes one."""
@@ -96,26 +99,30 @@ class _Verification:
 
     def allow_for_ties_and_rounding(self) -> None:
         """Only a difference pays for these further runs of the source."""
-        if not self._worst_share():
+        self.wrong = [self._count_wrong(i, self.want[i]) for i in range(len(self.got))]
+        if not any(self.wrong):
             return
         for i, outputs in enumerate(self._replay(ties=True)):
             # Outputs agree with one order of ties or the other as a whole.
-            if self._share(i, outputs) < self._share(i, self.want[i]):
-                self.want[i] = outputs
+            if self.wrong[i] and (count := self._count_wrong(i, outputs)) < self.wrong[i]:
+                self.want[i], self.wrong[i] = outputs, count
         for pair in range(1, JITTERED_PAIRS + 1):
-            share = self._worst_share()
-            if not share or self.settings.atol is not None or (pair > 2 and share > 0.5):
+            before = sum(self.wrong)
+            if not before or self.settings.atol is not None:
                 return
             for jitter in (pair, -pair):
                 for i, outputs in enumerate(self._replay(ties=True, jitter=jitter)):
                     if _shapes(self.want[i]) != _shapes(self.got[i]) == _shapes(outputs):
                         self.want[i] = outputs  # a value on a threshold changed how many rows there are
-                    elif _shapes(self.want[i]) == _shapes(outputs):
+                    elif self.wrong[i] and _shapes(self.want[i]) == _shapes(outputs):
                         self.also_right[i].append(outputs)
+            self.wrong = [count and self._count_wrong(i, self.want[i]) for i, count in enumerate(self.wrong)]
+            if sum(self.wrong) > max(before / 2, FEW):
+                return  # rounding would have explained most of them
 
     def report(self) -> Report:
         outputs = [self._report_on(name) for name in self.paths] if self.got else []
-        wrong = [trial for i, trial in enumerate(self.trials[: len(self.got)]) if self._share(i, self.want[i])]
+        wrong = list(itertools.compress(self.trials, self.wrong))
         if wrong and all(1 in trial.sizes.values() for trial in wrong) and len(wrong) < len(self.got):
             self.notices.append(_SIZE_ONE_HINT)
         sizes = list({tuple(trial.sizes.items()): trial.sizes for trial in self.trials if trial.sizes}.values())
@@ -173,13 +180,9 @@ class _Verification:
             return f"is {nesting.dtype_name(got.dtype)} for PyTorch's {nesting.dtype_name(want.dtype)}"
         return compare.differing(got, want, self.settings, [other[name] for other in self.also_right[i]])
 
-    def _share(self, i: int, want: Outputs) -> float:
-        """The share of wrong elements in a trial, summed over its outputs."""
+    def _count_wrong(self, i: int, want: Outputs) -> int:
         verdicts = [self._differing(i, name, x) for name, x in want.items() if name not in self.random]
-        return sum(1 if isinstance(wrong, str) else int(wrong.sum()) / max(wrong.numel(), 1) for wrong in verdicts)
-
-    def _worst_share(self) -> float:
-        return max((self._share(i, self.want[i]) for i in range(len(self.got))), default=0)
+        return sum(1 if isinstance(wrong, str) else int(wrong.sum()) for wrong in verdicts)
 
     def _report_on(self, name: str) -> OutputReport:
         if name in self.random:
@@ -188,7 +191,7 @@ class _Verification:
         figures, faults = [], []
         for i, trial in enumerate(self.trials[: len(self.got)]):
             got, want = self.got[i][name], self.want[i][name]
-            wrong = self._differing(i, name, want)
+            wrong = self._differing(i, name, want) if self.wrong[i] else torch.tensor(False)
             if isinstance(wrong, str):
                 faults.append(f"On {trial.label}, {name} {wrong}.")
                 continue

@@ -20,7 +20,7 @@ def to_try(interface: Interface, example: Sizes, runs: Callable[[Sizes], bool]) 
     mixed = {name: (smallest, example)[i % 2][name] for i, name in enumerate(example)}
     between = {name: (smallest[name] + value) // 2 | 1 for name, value in example.items()}
     # Each size grows by another amount, since equal sizes hide a mix-up between them.
-    larger = {name: (value + value // 8 + 1 + 2 * i) | 1 for i, (name, value) in enumerate(example.items())}
+    larger = {name: (value + value // 8 + 2 + 2 * i) | 1 for i, (name, value) in enumerate(example.items())}
     chosen = [example, smallest]
     wanted = [mixed, between, larger]
     if len(example) == 1 and (high := interface.sizes[0].high) and high <= 4 * interface.sizes[0].example:
