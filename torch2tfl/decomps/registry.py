@@ -24,6 +24,7 @@ class Rule:
 Table = dict[OpOverload | OpOverloadPacket, list[Rule]]
 TABLE: Table = {}
 COMPLEX_TABLE: Table = {}  # built-in rules for calls that have a complex argument
+NAMED_TABLE: dict[str, list[Rule]] = {}  # built-in rules for operators of packages that may not be imported yet
 _order = itertools.count()
 
 
@@ -41,12 +42,24 @@ def register_complex(*ops: Any) -> Callable[[Function], Function]:
     return _registrar(COMPLEX_TABLE, ops)
 
 
+def register_by_name(name: str) -> Callable[[Function], Function]:
+    """`name` is as in "torchvision::nms"."""
+
+    def register(function: Function) -> Function:
+        NAMED_TABLE.setdefault(name, []).append(Rule(function, next(_order), builtin=True))
+        return function
+
+    return register
+
+
 def rules_for(op: OpOverload, is_complex: bool = False) -> list[Rule]:
     """The rules that may convert a call, the latest first."""
     keys = [op] if any(argument.is_out for argument in op._schema.arguments) else [op, op.overloadpacket]
     rules = [rule for key in keys for rule in TABLE.get(key, ()) if not (is_complex and rule.builtin)]
     if is_complex:
         rules += [rule for key in keys for rule in COMPLEX_TABLE.get(key, ())]
+    else:
+        rules += NAMED_TABLE.get(op.name(), ())
     return sorted(rules, key=lambda rule: -rule.order)
 
 
