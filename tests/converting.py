@@ -62,7 +62,9 @@ def assert_same(got, want, tolerance=1e-4, label=""):
             finite = expected[expected.isfinite()].abs().float()
             atol, rtol = tolerance * max(float(finite.median()) if finite.numel() else 0, 0.1), tolerance
             actual, expected = actual.clamp(-HUGE, HUGE), expected.float().clamp(-HUGE, HUGE)
-        torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True, msg=lambda m: f"{label}: {m}")
+        torch.testing.assert_close(
+            actual, expected, rtol=rtol, atol=atol, equal_nan=True, msg=lambda m: f"{label}: {m}"
+        )
 
 
 def assert_converts(function, *args, also=(), dynamic=None, tolerance=1e-4):

@@ -17,7 +17,7 @@ from torch2tfl.decomps import higher_order
 from torch2tfl.decomps.gaps import explain
 from torch2tfl.decomps.tracing import recorded
 from torch2tfl.decomps.tracing.symbols import SYMBOLS, Symbols, symbolic_scalar
-from torch2tfl.decomps.tracing.tensor import Traced, emit, file_dtype, narrowed, traced, value_of, wrap
+from torch2tfl.decomps.tracing.tensor import Cell, Traced, emit, file_dtype, narrowed, traced, value_of, wrap
 from torch2tfl.decomps.tracing.tracer import Tracer
 from torch2tfl.errors import ConversionError, Problem, Unsupported, cannot_convert
 from torch2tfl.ops import tfl
@@ -61,6 +61,7 @@ class _Walk:
         self.numbers: dict[sympy.Symbol, Any] = {}  # ours, for export's symbols
         self.inputs: dict[str, Traced] = {}
         self.stored: dict[str, Traced] = {}
+        self.tied: dict[Any, Cell] = {}
         self.changed: list[str] = []
         self.problems: list[Problem] = []
         self.first_cause: Exception | None = None
@@ -84,7 +85,9 @@ class _Walk:
             if x.cell.memory.writes
         ]
         if other := sorted(name_of(t) for t in self.dtypes if t.is_floating_point and t != torch.float32):
-            notices.append(f"The model uses {' and '.join(other)}. The file computes in float32, and takes and returns it.")
+            notices.append(
+                f"The model uses {' and '.join(other)}. The file computes in float32, and takes and returns it."
+            )
         return notices
 
     def _graph(self, builder: Builder) -> Graph:
@@ -113,7 +116,9 @@ class _Walk:
 
     def _weight(self, name: str) -> Traced:
         weights = self.program.constants if name in self.program.constants else self.program.state_dict
-        return traced(weights[name], name)
+        x = weights[name]
+        first = traced(x, name).cell  # tied weights are one constant
+        return self.tied.setdefault((x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_conj()), first).copy()
 
     def _argument(self, node: fx.Node, spec: Any) -> Any:
         like = node.meta.get("val")
@@ -123,7 +128,9 @@ class _Walk:
             return self.stored.setdefault(spec.target, x)
         if not isinstance(like, Tensor):
             if is_symbolic(like):
-                raise Unsupported(f"The input '{node.name}' is a dynamic number. Pass it as a tensor, and call .item().")
+                raise Unsupported(
+                    f"The input '{node.name}' is a dynamic number. Pass it as a tensor, and call .item()."
+                )
             return getattr(spec.arg, "value", None)
         self.dtypes.add(like.dtype)
         x = self.inputs[node.name] = wrap(Value(list(map(self._size, like.shape)), file_dtype(like.dtype)))

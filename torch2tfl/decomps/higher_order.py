@@ -15,7 +15,9 @@ Walk = Callable[..., Sequence[Any]]  # lowers a nested module on the given argum
 
 def lower(op: Any, args: Sequence[Any], walk: Walk) -> Any:
     if op.__name__ not in RULES:
-        raise Unsupported("Of PyTorch's control flow, torch.cond, torch.while_loop, scan and map convert. Use one of them.")
+        raise Unsupported(
+            "Of PyTorch's control flow, torch.cond, torch.while_loop, scan and map convert. Use one of them."
+        )
     return RULES[op.__name__](walk, *args)
 
 

@@ -65,7 +65,9 @@ def slice_scatter(
         return torch.cat([aten.slice.Tensor(x, axis, 0, begin), new, aten.slice.Tensor(x, axis, end, None)], axis)
     at = torch.arange(x.shape[axis], dtype=torch.int32)
     written = (at >= begin) & (at < end) & ((at - begin) % step == 0)
-    return tfl.gather(torch.cat([x, new], axis), torch.where(written, (at - begin) // step + x.shape[axis], at), axis=axis)
+    return tfl.gather(
+        torch.cat([x, new], axis), torch.where(written, (at - begin) // step + x.shape[axis], at), axis=axis
+    )
 
 
 @register_decomp(aten.select_scatter.default)

@@ -62,7 +62,9 @@ def _position(op: Any) -> Callable[..., Tensor]:
     def rule(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         axes = axes_of(dim, x.ndim)
         found = op(x.flatten(), axis=0) if dim is None or not x.ndim else op(x, axis=axis_of(dim, x.ndim))
-        return found.long().view([1 if a in axes else size for a, size in enumerate(x.shape) if keepdim or a not in axes])
+        return found.long().view(
+            [1 if a in axes else size for a, size in enumerate(x.shape) if keepdim or a not in axes]
+        )
 
     return rule
 

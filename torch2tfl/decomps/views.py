@@ -11,7 +11,19 @@ from torch2tfl.decomps.operands import axis_of, replaced
 from torch2tfl.decomps.registry import register_decomp
 from torch2tfl.decomps.tracing.tensor import emit
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, broadcast_shapes, ceil_div, greatest, is_one, known, least, numel, same, same_shape, static
+from torch2tfl.ops.sizes import (
+    Size,
+    broadcast_shapes,
+    ceil_div,
+    greatest,
+    is_one,
+    known,
+    least,
+    numel,
+    same,
+    same_shape,
+    static,
+)
 
 aten = torch.ops.aten
 TO_THE_END = 2**62  # export writes an open end as the largest int64

@@ -87,7 +87,9 @@ def _compute(expr: Any, definitions: dict[Any, Value], integers: torch.dtype) ->
     if kind in _FLOAT_FUNCTIONS:
         result = _FLOAT_FUNCTIONS[kind](*(casted(arg, torch.float32) for arg in args))
         return casted(result, integers) if expr.is_integer else result
-    raise Unsupported(f"The file cannot compute {kind} of a dynamic size. Make the size static, or use other arithmetic.")
+    raise Unsupported(
+        f"The file cannot compute {kind} of a dynamic size. Make the size static, or use other arithmetic."
+    )
 
 
 def _alike(values: list[Value]) -> list[Value]:

@@ -107,7 +107,9 @@ def _folded(node: Node) -> list[Value] | None:
         return [Constant.of(torch.zeros(x.shape, dtype=x.dtype)) for x in node.outputs]
     if not all(isinstance(x, Constant) for x in sources):
         return None
-    if any(True for _ in node.symbols()) or any(not static(*x.shape) or blows_up(x.shape, sources) for x in node.outputs):
+    if any(True for _ in node.symbols()) or any(
+        not static(*x.shape) or blows_up(x.shape, sources) for x in node.outputs
+    ):
         return None
 
     def recipe(position: int) -> Callable[[], Any]:

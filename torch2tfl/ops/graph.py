@@ -20,15 +20,16 @@ LARGEST_GROWTH = 2**18  # Folding may grow a constant up to this many elements, 
 
 
 class Value:
-    """A tensor in a graph: an input, or the result of `node`. Only `uses` changes, during a sweep."""
+    """A tensor in a graph: an input, or the result of `node`. What it stands for never changes."""
 
-    __slots__ = ("dtype", "node", "shape", "uses")
+    __slots__ = ("bounds", "dtype", "node", "shape", "uses")
 
     def __init__(self, shape: Sequence[Size], dtype: torch.dtype, node: Node | None = None) -> None:
         self.shape: Shape = tuple(shape)
         self.dtype = dtype
         self.node = node
         self.uses = 0
+        self.bounds: tuple[float, float] | None = None  # its least and greatest element, once worked out
 
     @property
     def ndim(self) -> int:

@@ -146,7 +146,9 @@ def transpose_conv(
 ) -> Tensor:
     """The gradient of `conv_2d` on an image of height and width `size`. The filter is [out, height, width, in]."""
     y = torch.conv_transpose2d(x.permute(0, 3, 1, 2), filter.permute(3, 0, 1, 2), None, stride)
-    top, left = (same_padding(*axis)[0] * (padding == "SAME") for axis in zip(size, filter.shape[1:3], stride, strict=True))
+    top, left = (
+        same_padding(*axis)[0] * (padding == "SAME") for axis in zip(size, filter.shape[1:3], stride, strict=True)
+    )
     y = torch.nn.functional.pad(y, (-left, size[1] + left - y.shape[3], -top, size[0] + top - y.shape[2]))
     return activate(y.permute(0, 2, 3, 1) + bias, activation)
 

@@ -57,7 +57,9 @@ def from_either_end(position: Size, size: Size) -> Size:
 
 
 def _strided_operands(node: Node) -> list[Any]:
-    ends = [0 if same(end, size) else from_either_end(end, size) for end, size in zip(node.end, node.x.shape, strict=True)]
+    ends = [
+        0 if same(end, size) else from_either_end(end, size) for end, size in zip(node.end, node.x.shape, strict=True)
+    ]
     return [node.x, list(map(from_either_end, node.begin, node.x.shape)), ends, node.strides]
 
 

@@ -1,11 +1,11 @@
-"""Shape changes on graph values that add no node where there is nothing to do."""
+"""Changes of shape and dtype on graph values that add no node where there is nothing to do."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Value
+from torch2tfl.ops.graph import Node, Value
 from torch2tfl.ops.lazy import torch
 from torch2tfl.ops.sizes import Size, same_shape
 
@@ -29,6 +29,14 @@ def expanded(x: Value, shape: Sequence[Size]) -> Value:
 
 def casted(x: Value, dtype: torch.dtype) -> Value:
     return x if x.dtype == dtype else tfl.cast(x, dtype=dtype)
+
+
+def computed_in(node: Node, dtype: torch.dtype) -> list[Value]:
+    """The node's results, with its data cast to `dtype` and the results cast back."""
+    data = node.op.data(node.inputs)
+    results = node.again(*(casted(x, dtype) if i in data else x for i, x in enumerate(node.inputs)))
+    pairs = zip(results if isinstance(results, tuple) else [results], node.outputs, strict=True)
+    return [casted(result, like.dtype) for result, like in pairs]
 
 
 def inverse(perm: Sequence[int]) -> list[int]:

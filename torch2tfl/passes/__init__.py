@@ -1,7 +1,27 @@
-"""TFL graph to TFL graph: the same results, sooner."""
+"""TFL graph to TFL graph: the same results, sooner. Each module here is one idea."""
 
 from torch2tfl.ops.graph import Graph
+from torch2tfl.passes import (  # noqa: F401 - importing a module registers its rewrites
+    activations,
+    algebra,
+    broadcasts,
+    delegation,
+    movement,
+    padding,
+    products,
+    ranges,
+    weights,
+)
+from torch2tfl.passes.concatenation import narrow_concatenations
+from torch2tfl.passes.layout import lay_out
+from torch2tfl.passes.rewriting import Stage, sweep
+
+__all__ = ["optimise"]
 
 
 def optimise(graph: Graph) -> Graph:
-    return graph
+    graph = sweep(graph, Stage.SIMPLIFY)
+    graph = lay_out(graph)
+    graph = sweep(graph, Stage.SIMPLIFY, Stage.FUSE)
+    graph = sweep(graph, Stage.DELEGATE)
+    return narrow_concatenations(graph)

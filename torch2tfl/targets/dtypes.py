@@ -9,7 +9,7 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Op
 from torch2tfl.ops.dtypes import name_of
 from torch2tfl.ops.graph import Node, Value
-from torch2tfl.ops.shaping import casted, reshaped, transposed
+from torch2tfl.ops.shaping import casted, computed_in, reshaped, transposed
 
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
 
@@ -24,10 +24,7 @@ def fitted(node: Node) -> Any:
     if (dtype := _missing(node)) is None:
         return None
     if dtype in _NARROW and ("int32" in node.op.dtypes or node.op in _EMULATIONS):
-        data = node.op.data(node.inputs)
-        results = node.again(*(casted(x, torch.int32) if i in data else x for i, x in enumerate(node.inputs)))
-        pairs = zip(results if isinstance(results, tuple) else [results], node.outputs, strict=True)
-        return [casted(result, like.dtype) for result, like in pairs]
+        return computed_in(node, torch.int32)
     return _EMULATIONS[node.op](node) if node.op in _EMULATIONS else None
 
 

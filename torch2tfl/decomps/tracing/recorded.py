@@ -73,7 +73,9 @@ class Checker:
         if not is_symbolic(number):
             return number
         value = self._theirs(number.node.expr)
-        return number.node.pytype(value.xreplace(dict.fromkeys(value.free_symbols, 2)) if hasattr(value, "free_symbols") else value)
+        return number.node.pytype(
+            value.xreplace(dict.fromkeys(value.free_symbols, 2)) if hasattr(value, "free_symbols") else value
+        )
 
     def translate(self, size: Any, numbers: Mapping[sympy.Symbol, Any]) -> Any:
         """One of export's sizes, in our symbols."""

@@ -42,10 +42,14 @@ def loop(condition: Callable[..., Tensor], body: Region, carried: Sequence[Tenso
 def repeat(count: int, body: Region, carried: Sequence[Tensor]) -> list[Tensor]:
     """`for step in range(count): carried = body(step, *carried)`, where `step` is an int32 tensor of rank 0."""
     limit, start = (torch.scalar_tensor(number, dtype=torch.int32) for number in (count, 0))
-    return loop(lambda step, *_: step < limit, lambda step, *rest: [step + 1, *body(step, *rest)], [start, *carried])[1:]
+    return loop(lambda step, *_: step < limit, lambda step, *rest: [step + 1, *body(step, *rest)], [start, *carried])[
+        1:
+    ]
 
 
-def scan(body: Callable[..., Any], carried: Sequence[Tensor], xs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def scan(
+    body: Callable[..., Any], carried: Sequence[Tensor], xs: Sequence[Tensor], backward: bool = False
+) -> tuple[list[Tensor], list[Tensor]]:
     """`carried, ys = body(carried, rows)` for each row of the tensors `xs`. Returns `carried`, and `ys` stacked."""
     length, count = xs[0].shape[0], len(carried)
 
@@ -53,8 +57,9 @@ def scan(body: Callable[..., Any], carried: Sequence[Tensor], xs: Sequence[Tenso
         return [tfl.gather(x, step, axis=0) for x in xs]
 
     def each(step: Tensor, *state: Tensor) -> list[Tensor]:
+        step = (length - 1) - step if backward else step
         new, ys = body(state[:count], rows(step))
-        starts = [tfl.pad(step[None], before=[0], after=[y.ndim]) for y in ys]
+        starts = [step * torch.tensor([1] + [0] * y.ndim, dtype=torch.int32) for y in ys]
         return [*new, *map(tfl.dynamic_update_slice, state[count:], [y[None] for y in ys], starts)]
 
     # A first trace, which is thrown away, finds the shapes of the results.

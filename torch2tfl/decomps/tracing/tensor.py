@@ -149,6 +149,8 @@ def emit(op: Any, inputs: list[Any], narrow: bool = True, **attrs: Any) -> list[
     values = [x if x is None else value_of(narrowed(traced(x)) if narrow else x) for x in inputs]
     with untraced():
         results = current_builder().emit(op, values, op.defaults | attrs)
-        if all(isinstance(value, Constant) for value in results) or all(x is None or narrow_dtype(x.dtype) == x.dtype for x in values):
+        if all(isinstance(value, Constant) for value in results) or all(
+            x is None or narrow_dtype(x.dtype) == x.dtype for x in values
+        ):
             return list(map(wrap, results))
     return emit(op, inputs, **attrs)

@@ -82,7 +82,7 @@ class Tracer(TorchDispatchMode):
                 with untraced():
                     if (result := folding.fold(op, args, kwargs, tensors)) is not NotImplemented:
                         return result
-            if not (constant and traits(op).views or traits(op).mutates):
+            if not ((constant and traits(op).views) or traits(op).mutates):
                 args, kwargs = _map(_narrow, args, kwargs)
             for rule in (*rules, None):
                 if rule and self._is_running(op, rule):
@@ -118,7 +118,15 @@ class Tracer(TorchDispatchMode):
             given = _map(lambda x: x.cell.copy() if isinstance(x, Traced) else x, args, kwargs)
         try:
             result = rule.function(*_with_defaults(op, given[0]), **given[1])
-        except (TypeError, ValueError, LookupError, AttributeError, NameError, AssertionError, ArithmeticError) as error:
+        except (
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            NameError,
+            AssertionError,
+            ArithmeticError,
+        ) as error:
             raise Unsupported(f"The decomposition {rule.name} raised {type(error).__name__}: {error}") from error
         return _owned(result, op, args, kwargs)
 
@@ -174,4 +182,10 @@ def _narrow(x: Any) -> Any:
 
 
 def _is_complex(x: Any) -> bool:
-    return x.cell.is_complex if isinstance(x, Traced) else x.is_complex if isinstance(x, torch.dtype) else type(x) is complex
+    return (
+        x.cell.is_complex
+        if isinstance(x, Traced)
+        else x.is_complex
+        if isinstance(x, torch.dtype)
+        else type(x) is complex
+    )

@@ -1,0 +1,106 @@
+"""Recurrent layers. The inputs of all steps are projected in one product, which leaves one product for each step."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.tracing import regions
+from torch2tfl.ops.sizes import static
+
+aten = torch.ops.aten
+LONGEST_UNROLLED = int(os.environ.get("UNROLL", 64))
+
+
+@dataclass(frozen=True)
+class Weights:
+    input: Tensor
+    hidden: Tensor
+    input_bias: Tensor | None = None
+    hidden_bias: Tensor | None = None
+    projection: Tensor | None = None
+
+
+# From the projected input of one step, the weights and the state: the new state, whose first tensor is the output.
+Cell = Callable[[Tensor, Weights, Sequence[Tensor]], list[Tensor]]
+
+
+def _lstm(projected: Tensor, weights: Weights, state: Sequence[Tensor]) -> list[Tensor]:
+    hidden, memory = state
+    keep_in, keep, candidate, show = (projected + F.linear(hidden, weights.hidden, weights.hidden_bias)).chunk(4, -1)
+    memory = keep.sigmoid() * memory + keep_in.sigmoid() * candidate.tanh()
+    hidden = show.sigmoid() * memory.tanh()
+    return [hidden if weights.projection is None else F.linear(hidden, weights.projection), memory]
+
+
+def _gru(projected: Tensor, weights: Weights, state: Sequence[Tensor]) -> list[Tensor]:
+    (hidden,), sizes = state, [2 * state[0].shape[-1], state[0].shape[-1]]
+    gates, candidate = projected.split(sizes, -1)
+    own_gates, own_candidate = F.linear(hidden, weights.hidden, weights.hidden_bias).split(sizes, -1)
+    reset, keep = (gates + own_gates).sigmoid().chunk(2, -1)
+    candidate = (candidate + reset * own_candidate).tanh()
+    return [candidate + keep * (hidden - candidate)]
+
+
+def _plain(activation: Callable[[Tensor], Tensor]) -> Cell:
+    return lambda projected, weights, state: [
+        activation(projected + F.linear(state[0], weights.hidden, weights.hidden_bias))
+    ]
+
+
+def _one_way(
+    cell: Cell, x: Tensor, weights: Weights, state: list[Tensor], backward: bool
+) -> tuple[Tensor, list[Tensor]]:
+    projected, length = F.linear(x, weights.input, weights.input_bias), x.shape[0]
+    if static(length) and length <= LONGEST_UNROLLED:
+        rows, outputs = projected.flatten(0, 1).chunk(length), {}
+        for step in reversed(range(length)) if backward else range(length):
+            state = cell(rows[step], weights, state)
+            outputs[step] = state[0]
+        return torch.cat([outputs[step] for step in range(length)]).unflatten(0, x.shape[:2]), state
+
+    def body(state: Sequence[Tensor], rows: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        new = cell(rows[0], weights, state)
+        return new, new[:1]
+
+    state, (stacked,) = regions.scan(body, state, [projected], backward)
+    return stacked, state
+
+
+def _network(cell: Cell) -> Callable[..., tuple[Tensor, ...]]:
+    def rule(
+        x: Tensor,
+        start: Tensor | Sequence[Tensor],
+        parameters: Sequence[Tensor],
+        has_biases: bool,
+        layers: int,
+        dropout: float,
+        train: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> tuple[Tensor, ...]:
+        starts, ways = [start] if isinstance(start, Tensor) else start, 1 + bidirectional
+        each = len(parameters) // (layers * ways)
+        x, finals = x.transpose(0, 1) if batch_first else x, []
+        for layer in range(layers):
+            x, outputs = torch.dropout(x, dropout, train and layer > 0), []
+            for position in range(layer * ways, (layer + 1) * ways):
+                own = parameters[position * each : (position + 1) * each]
+                weights = Weights(*own) if has_biases else Weights(own[0], own[1], None, None, *own[2:])
+                output, state = _one_way(cell, x, weights, [s[position] for s in starts], position > layer * ways)
+                outputs.append(output)
+                finals.append(state)
+            x = torch.cat(outputs, -1)
+        return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+
+    return rule
+
+
+register_decomp(aten.lstm.input)(_network(_lstm))
+register_decomp(aten.gru.input)(_network(_gru))
+register_decomp(aten.rnn_tanh.input)(_network(_plain(torch.tanh)))
+register_decomp(aten.rnn_relu.input)(_network(_plain(torch.relu)))

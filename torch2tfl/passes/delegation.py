@@ -1,0 +1,92 @@
+"""The same results from operators that XNNPACK takes. Any other operator cuts the delegated graph in two."""
+
+import torch
+
+from torch2tfl.ops import tfl
+from torch2tfl.ops.declare import constant
+from torch2tfl.ops.graph import SMALL, Constant, Node, Value
+from torch2tfl.ops.shaping import expanded, reshaped
+from torch2tfl.ops.sizes import is_one, numel, same_shape, static
+from torch2tfl.passes.rewriting import Stage, plain, rewrite
+
+_REDUCTIONS = (tfl.sum, tfl.mean, tfl.reduce_max, tfl.reduce_min, tfl.reduce_prod, tfl.reduce_any, tfl.reduce_all)
+
+
+def _floats(node: Node) -> bool:
+    return node.out.dtype == torch.float32 and static(*node.x.shape, *node.out.shape)
+
+
+@rewrite(tfl.broadcast_to, stage=Stage.DELEGATE)
+def broadcast_by_multiplying(node: Node) -> Value | None:
+    ones = [size if is_one(own) else 1 for own, size in zip(node.x.shape, node.shape, strict=True)]
+    if not _floats(node) or numel(ones) > SMALL or node.x.ndim > tfl.mul.max_rank:
+        return None
+    return tfl.mul(node.x, expanded(constant(1.0, torch.float32), ones))
+
+
+@rewrite(tfl.strided_slice, stage=Stage.DELEGATE)
+def stride_by_reshaping(node: Node) -> Value | None:
+    """Every s-th element is one column of the axis, folded into rows of s."""
+    if not _floats(node):
+        return None
+    x = node.x
+    for axis, (begin, step, count) in enumerate(zip(node.begin, node.strides, node.out.shape, strict=True)):
+        if count == x.shape[axis]:
+            continue
+        outer, length, inner = numel(x.shape[:axis]), x.shape[axis], numel(x.shape[axis + 1 :])
+        rows = reshaped(x, (outer, length, inner))
+        if length % step:
+            rows = tfl.pad(rows, before=[0, 0, 0], after=[0, -length % step, 0])
+        rows = reshaped(rows, (outer, rows.shape[1] // step, step, inner))
+        column = tfl.slice(rows, begin=[0, *divmod(begin, step), 0], size=[outer, count, 1, inner])
+        x = reshaped(column, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    return x
+
+
+@rewrite(tfl.padv2, stage=Stage.DELEGATE)
+def pad_by_joining(node: Node) -> Value | None:
+    if not _floats(node) or not isinstance(node.value, Constant):
+        return None
+    x = node.x
+    for axis, amounts in enumerate(zip(node.before, node.after, strict=True)):
+        shapes = [(*x.shape[:axis], amount, *x.shape[axis + 1 :]) for amount in amounts]
+        if max(map(numel, shapes)) > 4 * SMALL:
+            return None
+        first, last = ([expanded(node.value, shape)] if shape[axis] else [] for shape in shapes)
+        x = tfl.concatenation([*first, x, *last], axis=axis) if first or last else x
+    return x
+
+
+@rewrite(tfl.slice, stage=Stage.DELEGATE)
+def slice_from_either_end(node: Node) -> Value | None:
+    """STRIDED_SLICE can say "to the end" and "all but the last" of a dynamic axis in constants."""
+    if static(*node.begin, *node.size):
+        return None
+    end = [begin + size for begin, size in zip(node.begin, node.size, strict=True)]
+    return tfl.strided_slice(node.x, begin=node.begin, end=end, strides=[1] * node.x.ndim)
+
+
+@rewrite(tfl.reshape, stage=Stage.DELEGATE)
+def fewer_reshapes(node: Node) -> Value | None:
+    """A reduction can drop its axes itself."""
+    if inner := node.x.made_by(tfl.reshape):
+        return reshaped(inner.x, node.shape)
+    inner = node.x.made_only_for_this_by(*_REDUCTIONS)
+    if inner and same_shape(node.shape, [size for axis, size in enumerate(inner.x.shape) if axis not in inner.axes]):
+        return inner.again(keep_dims=False)
+    return None
+
+
+@rewrite(tfl.add, stage=Stage.DELEGATE)
+def scale_and_shift_at_once(node: Node) -> Value | None:
+    """x * a + b over the channels of an image is a depthwise convolution of one tap: one pass over memory, not two."""
+    scaling = plain(node.x.made_only_for_this_by(tfl.mul))
+    if not scaling or node.out.dtype != torch.float32 or scaling.x.ndim != 4 or node.out.ndim != 4:
+        return None
+    channels = scaling.x.shape[3]
+    if not static(channels) or not all(
+        isinstance(y, Constant) and y.numel() == channels and y.shape[-1:] == (channels,) for y in (scaling.y, node.y)
+    ):
+        return None
+    taps, bias = reshaped(scaling.y, (1, 1, 1, channels)), reshaped(node.y, (channels,))
+    return tfl.depthwise_conv_2d(scaling.x, taps, bias, stride=[1, 1], dilation=[1, 1], activation=node.activation)

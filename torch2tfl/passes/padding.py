@@ -1,0 +1,50 @@
+"""Folding an explicit pad into the convolution or pool after it, where the kernel's own padding is exactly that."""
+
+import math
+
+from torch2tfl.ops import tfl
+from torch2tfl.ops.graph import Node, Value
+from torch2tfl.ops.layers import same_padding, window_of
+from torch2tfl.ops.sizes import static
+from torch2tfl.passes.bounds import bounds
+from torch2tfl.passes.rewriting import Stage, rewrite, uniform
+
+
+@rewrite(tfl.pad, stage=Stage.FUSE)
+def merge_pads(node: Node) -> Value | None:
+    if not (inner := node.x.made_only_for_this_by(tfl.pad)):
+        return None
+    sums = {side: list(map(sum, zip(inner.attrs[side], node.attrs[side], strict=True))) for side in ("before", "after")}
+    return tfl.pad(inner.x, **sums)
+
+
+@rewrite(tfl.conv_2d, tfl.depthwise_conv_2d, tfl.max_pool_2d, stage=Stage.FUSE)
+def fold_padding(node: Node) -> Value | None:
+    pad = _lowest_pad(node) if node.op is tfl.max_pool_2d else node.x.made_by(tfl.pad)
+    if not pad or node.padding != "VALID" or not static(*pad.before, *pad.after):
+        return None
+    if any(pad.before[::3] + pad.after[::3]):
+        return None
+    for axis, window, stride in zip((1, 2), window_of(node), node.stride, strict=True):
+        size, before, after = pad.x.shape[axis], pad.before[axis], pad.after[axis]
+        for example in [size] if static(size) else range(window, window + stride):  # only the remainder matters
+            outputs = (example + before + after - window) // stride + 1
+            if same_padding(example, window, stride)[0] != before or outputs != math.ceil(example / stride):
+                return None
+    return node.again(x=pad.x, padding="SAME")
+
+
+@rewrite(tfl.max_pool_2d, stage=Stage.FUSE)
+def pad_with_zeros(node: Node) -> Value | None:
+    """XNNPACK takes PAD but not PADV2. Zeros win no maximum among values that are not negative."""
+    pad = _lowest_pad(node)
+    if not pad or not static(*pad.before, *pad.after) or any(pad.before[::3] + pad.after[::3]):
+        return None
+    if any(max(pad.before[axis], pad.after[axis]) >= window for axis, window in enumerate(node.window, 1)):
+        return None
+    return node.again(tfl.pad(pad.x, **pad.attrs)) if bounds(pad.x)[0] >= 0 else None
+
+
+def _lowest_pad(node: Node) -> Node | None:
+    pad = node.x.made_by(tfl.padv2)
+    return pad if pad and uniform(pad.value) == -math.inf else None
