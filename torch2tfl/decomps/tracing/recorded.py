@@ -40,7 +40,10 @@ class Checker:
             self._copy_range(like, result)
         if not isinstance(like, (Tensor, list, tuple)):
             return result
-        pairs = zip(_listed(result), _listed(like), strict=False)
+        # A rule may give None for a result that nothing reads, such as one kept for the backward pass.
+        read = {0} if isinstance(like, Tensor) else {user.args[-1] for user in node.users if user.users}
+        both = enumerate(zip(_listed(result), _listed(like), strict=False))
+        pairs = [pair for position, pair in both if pair[0] is not None or position in read]
         if len(_listed(result)) != len(_listed(like)) or not all(self._agrees(*pair) for pair in pairs):
             names = " and ".join(dict.fromkeys(rule.name for rule in user_rules))
             culprit = f"The decomposition {names}" if names else "The lowering"
