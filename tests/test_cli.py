@@ -59,7 +59,7 @@ def test_json():
 
 
 def test_verify_takes_shapes_from_the_file_and_tells_other_weights():
-    torch.save(torch.nn.ModuleDict({"fc": torch.nn.Linear(3, 4)}).state_dict(), "w.pt")
+    torch.save({"fc.weight": torch.ones(4, 3), "fc.bias": torch.arange(4.0)}, "w.pt")
     np.save("x.npy", np.ones((2, 3)))
     run("convert", write(NET), "out.tflite", "--input", "x.npy", "--weights", "w.pt")
     run("verify", "net.py", "out.tflite", "--weights", "w.pt", "--trials", 1, "--seed", 5)
@@ -88,7 +88,7 @@ def test_program():
         ("convert net.py out.tflite --quickly", "No such option"),
         ("convert net.py out.tflite", "no example input for x"),
         ("convert net.py out.tflite --rtol nan", "finite"),
-        ("convert net.py out.tflite --trials 2 --no-verify", "no effect"),
+        ("convert net.py out.tflite --trials 9 --no-verify", "no effect"),
         ("convert net.py out.tflite --weights absent.pt", "does not exist"),
         ("verify net.py absent.tflite", "does not exist"),
     ],
@@ -106,7 +106,7 @@ def test_wrong_usage(words, message):
         ("weights", "would overwrite weights"),
         ("soft.tflite", "would overwrite net.py"),
         ("hard.tflite", "would overwrite x.npy"),
-        ("neighbour.py", "named like a model"),
+        ("neighbour.py", "like a model"),
         (".", "is a folder"),
         ("new/", "is a folder"),
         ("absent/out.tflite", "no folder"),

@@ -203,17 +203,18 @@ def _take_settings(options: dict[str, Any]) -> Settings:
 
 def _output_path(text: str, sources: list[Path]) -> Path:
     path = Path(text)
-    folder = Path(os.path.realpath(path)).parent
+    target = Path(os.path.realpath(path))
+    folder = target.parent
     if path.is_dir() or text.endswith(("/", os.sep)):
-        raise WrongUsage(f"the output {text} is a folder. Name a file, such as {path / 'model.tflite'}")
+        raise WrongUsage(f"the output {path} is a folder. Name a file, such as {path / 'model.tflite'}")
     if path.exists() and not path.is_file():
         raise WrongUsage(f"the output {text} is not a regular file")
     for source in sources:
         if path.exists() and path.samefile(source):
             raise WrongUsage(f"the output {text} would overwrite {source}, which the conversion reads")
     # The suffix guards the files that no argument names: a model's neighbours, and weights that it loads itself.
-    if path.suffix.lower() in (".py", ".pt2", *WEIGHT_SUFFIXES, *ARRAY_SUFFIXES):
-        raise WrongUsage(f"the output {text} is named like a model or its data. End its name in .tflite")
+    if target.suffix.lower() in (".py", ".pt2", *WEIGHT_SUFFIXES, *ARRAY_SUFFIXES):
+        raise WrongUsage(f"the output {text} is a {target.suffix} file, like a model or its data. Name a .tflite file.")
     if not folder.is_dir():
         raise WrongUsage(f"cannot write {text}: there is no folder {folder}")
     if not os.access(folder, os.W_OK):

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any
 
 import click
@@ -56,7 +56,8 @@ def print_failure(error: BaseException, message: str, *, as_json: bool, verbose:
     _label("error", "red", message)
     if as_json:
         problems = error.problems if isinstance(error, ConversionError) else ()
-        print_json({"ok": False, "error": {"message": message, "problems": [*map(dataclasses.asdict, problems)]}})
+        with suppress(OSError):  # standard output may be what failed
+            print_json({"ok": False, "error": {"message": message, "problems": [*map(dataclasses.asdict, problems)]}})
 
 
 def print_result(result: Document) -> None:
