@@ -201,6 +201,14 @@ def test_other_float_widths_are_judged_in_float32(layers, dtype):
     assert module[2].weight.dtype == dtype
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int64, torch.float16])
+@pytest.mark.parametrize("shape", [(), (1,), (3, 3)])
+def test_fresh_inputs_of_any_dtype(dtype, shape):
+    example = (5 * torch.rand(shape)).to(dtype)
+    report = against(lambda x: x * 0.5, lambda x: x * 0.5, example)
+    assert report and report.trials == 3
+
+
 def test_state_is_compared_over_calls_and_left_alone():
     class Decay(nn.Module):
         def __init__(self, rate):

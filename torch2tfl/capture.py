@@ -87,7 +87,10 @@ def capture(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any], shape
 
     _check_arguments(source, args, kwargs)
     if isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):
-        shapes = shapes.dynamic_shapes(source, args, kwargs)
+        try:
+            shapes = shapes.dynamic_shapes(source, args, kwargs)
+        except ValueError as error:
+            raise ConversionError(f"dynamic_shapes does not fit the example inputs: {error}") from error
     distinct_args, distinct_kwargs = _blanks(args, kwargs, {})
     asked = dynamic_shapes.requests(source, distinct_args, distinct_kwargs, shapes) if shapes else {}
     failures = []

@@ -25,6 +25,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuardPythonPrin
 from torch2tfl.borrowing import borrowed
 from torch2tfl.diagnosis import in_model_code, locate
 from torch2tfl.errors import Problem
+from torch2tfl.exporting_boxes import batched_nms_whole
 
 aten = torch.ops.aten
 NOWHERE = Problem("", "")
@@ -45,6 +46,7 @@ def export(
     with contextlib.ExitStack() as stack:
         stack.enter_context(borrowed(module))
         stack.enter_context(_recurrent_layers_whole())
+        stack.enter_context(batched_nms_whole())
         caught = stack.enter_context(_quiet())
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))

@@ -76,9 +76,15 @@ class Signature:
         return f"({inputs}) -> ({outputs})"
 
     def _run(self, session: runtime.Session, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        self._refuse_other_dtypes()
         arrays = {spec.name: _array(inputs[spec.name], spec) for spec in self.inputs}
         self._interface.sizes_of({name: array.shape for name, array in arrays.items()})
         return {name: torch.from_numpy(np.asarray(x)) for name, x in session.run(self._entry, arrays).items()}
+
+    def _refuse_other_dtypes(self) -> None:
+        for spec in self.inputs + self.outputs:
+            if not (hasattr(np, spec.dtype) and hasattr(torch, spec.dtype)):
+                raise ConversionError(f"{spec.name} is of type {spec.dtype}, which a call from Python cannot carry")
 
     def _specs(self, tree: Tree, ports: list[runtime.Port]) -> list[TensorSpec]:
         by_name = {port.name: port for port in ports}
@@ -118,8 +124,8 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file. Whatever goes wrong, `path` is either the whole new file or untouched."""
-        target = Path(os.path.realpath(path))
-        if target.exists() and not target.is_file():
+        target = Path(os.path.realpath(_checked(path)))
+        if os.path.exists(target) and not os.path.isfile(target):
             raise ConversionError(f"cannot write {path}: it is {'a folder' if target.is_dir() else 'not a plain file'}")
         partial = target.with_name(f".torch2tfl-{secrets.token_hex(8)}.partial")
         try:
@@ -141,10 +147,8 @@ class Model:
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Open any `.tflite` file, to call it like a module."""
-    if not isinstance(path, str | os.PathLike):
-        raise ConversionError(f"expected the path of a .tflite file, not {type(path).__name__}")
     try:
-        with open(path, "rb") as original:
+        with open(_checked(path), "rb") as original:
             if original.read(8)[4:] != b"TFL3":
                 raise ConversionError(f"{path} is not a .tflite file")
         file = OwnedFile()
@@ -159,6 +163,12 @@ def load(path: str | os.PathLike[str]) -> Model:
         raise ConversionError(f"{path} is truncated, damaged or made for a newer runtime. {reason}") from error
     model.signatures  # noqa: B018 - a damaged record is refused now rather than at the first call
     return model
+
+
+def _checked(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ConversionError(f"expected the path of a .tflite file, not {type(path).__name__}")
+    return os.fsdecode(path)
 
 
 def _remove(path: Path, owner: int) -> None:

@@ -34,6 +34,8 @@ def drawn(
     name: str, example: Tensor, shape: Sequence[int], table_rows: int | None, generator: torch.Generator
 ) -> Tensor:
     """New values of the example's kind. `table_rows` is the size of the embedding that the input indexes, if any."""
+    if example.dtype in (torch.uint16, torch.uint32, torch.uint64):  # PyTorch has few operators for these
+        return drawn(name, example.long(), shape, table_rows, generator).to(example.dtype)
     base = resized(example, shape)
     model = example if example.numel() else base
     if not base.numel() or base.is_complex() or _counts_up(model):
@@ -67,7 +69,9 @@ def _integers(example: Tensor, base: Tensor, generator: torch.Generator) -> Tens
         return base
     if len(example.unique()) == example.numel() > 1:  # indices to write to must not repeat
         return _shuffled(base, generator)
-    if low == high:
+    if low == high and example.dtype == torch.uint8:  # pixels
+        low, high = 0, 255
+    elif low == high:
         low, high = (1, high) if high > 1 else (min(low, 0), 1)
     return torch.randint(low, min(high + 1, 2**63 - 1), base.shape, generator=generator).to(base.dtype)
 

@@ -44,6 +44,7 @@ class _Verification:
         self.source, self.name, self.settings = source, name_of(source), settings
         self.module = source if isinstance(source, torch.nn.Module) else source.module()
         self.signature = model._default_signature()
+        self.signature._refuse_other_dtypes()
         self.interface = self.signature._interface
         self.random = set(self.interface.random_outputs)
         self.failures: list[str] = []
@@ -214,7 +215,7 @@ class _Verification:
 
     def _why_uninformative(self, name: str) -> str | None:
         answers = [want[name] for want in self.want]
-        values = torch.cat([x.flatten() for x in answers])
+        values = torch.cat([(x if x.is_floating_point() or x.is_complex() else x.long()).flatten() for x in answers])
         if not values.numel():
             return "empty"
         if values.isnan().all():

@@ -1,5 +1,6 @@
 """The inputs to compare on, with PyTorch's answers to them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 
 from torch2tfl import nesting
+from torch2tfl.errors import ConversionError
 from torch2tfl.metadata import Axis, Interface, KeyPath, Tree
 from torch2tfl.verify import inputs, sizes
 from torch2tfl.verify.reference import Reference
 from torch2tfl.verify.report import Settings
 from torch2tfl.verify.sizes import Sizes
+
+MADE_UP_LIMIT = 2**28
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,19 @@ def made_up_examples(interface: Interface, seed: int) -> Iterator[tuple[tuple[An
     """Arguments from the file's shapes and dtypes alone: first the most telling, then ones that more models take."""
     generator = torch.Generator().manual_seed(seed)
     chosen = {size.name: size.example for size in interface.sizes}
-    for draw, whole in ((torch.randn, 1), (torch.rand, 1), (torch.rand, 0)):
+    if (count := sum(math.prod(shape_at(leaf, chosen)) for leaf in interface.inputs.tensors)) > MADE_UP_LIMIT:
+        raise ConversionError(f"the file's inputs have {count:,} values, and at most {MADE_UP_LIMIT:,} are made up")
+    # Other converters narrow int64 inputs, so the last try widens them again.
+    for draw, whole, widen in ((torch.randn, 1, False), (torch.rand, 1, False), (torch.rand, 0, True)):
         values = {}
         for leaf in interface.inputs.tensors:
             shape, dtype = shape_at(leaf, chosen), getattr(torch, leaf.dtype)
             if dtype.is_floating_point and "mask" not in leaf.name.lower():
                 values[leaf.name] = draw(shape, generator=generator).to(dtype)
             else:
-                values[leaf.name] = torch.full(shape, whole, dtype=dtype)
+                values[leaf.name] = torch.full(
+                    shape, whole, dtype=torch.int64 if widen and dtype == torch.int32 else dtype
+                )
         kwargs = nesting.rebuild(interface.inputs, values)
         leading = next((i for i, name in enumerate(interface.positional) if name not in kwargs), None)
         yield tuple(kwargs.pop(name) for name in interface.positional[:leading]), kwargs
