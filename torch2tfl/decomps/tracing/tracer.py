@@ -22,6 +22,7 @@ from torch2tfl.ops.graph import Constant
 from torch2tfl.ops.sizes import is_symbolic, simplified
 
 DEEPEST = 48  # rules within rules
+_NEVER_FOLDED = ("scalar_tensor", "_assert_scalar")  # export asserts that sizes are at least 2, which need not hold
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -44,7 +45,7 @@ def traits(op: OpOverload) -> Traits:
     mutates, views, name = op._schema.is_mutable, op.is_view, op.overloadpacket.__name__
     composite = _COMPOSITE in op.py_kernels or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
     unrepeatable = torch.Tag.nondeterministic_seeded in op.tags or "empty" in name
-    return Traits(mutates, views, composite, not (mutates or views or unrepeatable or name == "scalar_tensor"))
+    return Traits(mutates, views, composite, not (mutates or views or unrepeatable or name in _NEVER_FOLDED))
 
 
 class Tracer(TorchDispatchMode):
