@@ -12,7 +12,7 @@ from torch2tfl.ops.arithmetic import scalar
 from torch2tfl.ops.builder import Builder
 from torch2tfl.ops.declare import constant
 from torch2tfl.ops.graph import Constant, Graph, Node, Origin, Value
-from torch2tfl.ops.sizes import expression, static
+from torch2tfl.ops.sizes import expression, static, symbols_in
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,15 @@ def with_distinct_outputs(graph: Graph, may_pass_inputs: bool) -> Graph:
     """Copy each output that is a constant, an input or another output: the runtime wants a tensor of its own."""
     taken = set() if may_pass_inputs else set(map(id, graph.inputs))
     nodes, outputs = list(graph.nodes), []
+    given = set(symbols_in([value.shape for value in graph.inputs]))
     for value in graph.outputs:
-        if isinstance(value, Constant) or id(value) in taken:
-            nodes.append(Node(tfl.reshape, [value], {"shape": list(value.shape)}, Origin()))
+        # A tensor that its kernel sizes while running keeps its memory when empty, and Python then refuses to read it.
+        may_be_empty = not may_pass_inputs and not given.issuperset(symbols_in(value.shape))
+        if isinstance(value, Constant) or id(value) in taken or may_be_empty:
+            copy = (tfl.cast, {"dtype": value.dtype}) if may_be_empty else (tfl.reshape, {"shape": list(value.shape)})
+            nodes.append(Node(copy[0], [value], copy[1], Origin()))
             value = Value(value.shape, value.dtype, nodes[-1])
-            nodes[-1].outputs = [value]
+            value.encoding, nodes[-1].outputs = nodes[-1].x.encoding, [value]
         taken.add(id(value))
         outputs.append(value)
     return replace(graph, nodes=nodes, outputs=outputs)

@@ -13,7 +13,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch2tfl.decomps.tracing.tensor import contents, emit, untraced, value_of, wrap
 from torch2tfl.ops import arithmetic, tfl
 from torch2tfl.ops.builder import current_builder
-from torch2tfl.ops.sizes import expression
+from torch2tfl.ops.sizes import expression, known, symbols_in
 
 SYMBOLS: ContextVar["Symbols"] = ContextVar("symbols")
 
@@ -58,8 +58,8 @@ class Symbols:
 
 def item(x: Tensor, low: int | None = None, high: int | None = None) -> Any:
     """The one element of a tensor, as a number that can be used as a size."""
-    if (known := contents(x)) is not None:
-        return known.item()
+    if (array := contents(x)) is not None:
+        return array.item()
     if x.dtype == torch.bool:
         return item(x.int(), 0, 1) == 1
     if x.dtype in (torch.uint8, torch.int8, torch.int16):
@@ -76,6 +76,11 @@ def item(x: Tensor, low: int | None = None, high: int | None = None) -> Any:
 def size_of(x: Tensor, axis: int, low: int | None = 0, high: int | None = None) -> Any:
     """A new symbol for the length of an axis, as the file will find it."""
     return item(tfl.shape(x)[axis], low, high)
+
+
+def may_be_empty(size: Any) -> bool:
+    """Whether the data can make a size 0. The sizes of the inputs never are."""
+    return any(symbol not in SYMBOLS.get().names for symbol in symbols_in(size)) and not known(size >= 1)
 
 
 def symbolic_scalar(number: Any, dtype: torch.dtype) -> Tensor:
