@@ -12,6 +12,10 @@ from torch2tfl.errors import Unsupported
 # Operators that are known not to convert, by packet name.
 REASONS: dict[str, str] = {
     **dict.fromkeys(
+        ("aten._standard_gamma", "aten._sample_dirichlet", "aten.binomial"),
+        "TFLite has no sampler for this distribution.",
+    ),
+    **dict.fromkeys(
         ("aten._linalg_eigh", "aten.linalg_eig", "aten._linalg_eigvals", "aten._linalg_svd"),
         "TFLite has no eigensolver.",
     ),

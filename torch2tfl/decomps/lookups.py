@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.indexing import along, positions
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import register_by_name, register_decomp
 from torch2tfl.decomps.scattering import tally, written
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.decomps.tracing.symbols import item
@@ -97,6 +97,20 @@ def cross_entropy(
     if smoothing:
         losses = losses * (1 - smoothing) - torch.where(target != ignored, weighted.mean(axis), 0) * smoothing
     return _reduced(losses, weights, reduction)
+
+
+@register_by_name("torch_nn::_linear_cross_entropy_batch_chunked")
+def linear_cross_entropy(
+    x: Tensor, matrix: Tensor, target: Tensor, bias: Tensor | None, weight: Tensor | None, reduction: str, *rest: Any
+) -> tuple[Tensor, None, None, None]:
+    """In one chunk, and without the gradients."""
+    logits = aten.linear(x, matrix, bias)
+    return cross_entropy(logits, target, weight, ["none", "mean", "sum"].index(reduction), *rest[:2]), None, None, None
+
+
+register_by_name("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")(
+    lambda *args: linear_cross_entropy(*args[:5], "none", args[5])[0]
+)
 
 
 @register_decomp(aten.ctc_loss.IntList, aten.ctc_loss.Tensor)

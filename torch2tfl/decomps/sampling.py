@@ -133,3 +133,10 @@ def multinomial(weights: Tensor, count: Size, replacement: bool = False, **_: An
         return tfl.multinomial(torch.atleast_2d(weights).log(), count=count).view(*weights.shape[:-1], count)
     # A race: each class waits for an exponential time, whose rate is its weight.
     return (weights / _waits(weights.shape)).topk(count).indices
+
+
+@register_decomp(aten.rrelu.default)
+def rrelu(x: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, *_: Any) -> Tensor:
+    if not training:
+        return aten.leaky_relu(x, (low + high) / 2)
+    return torch.where(x > 0, x, x * (rand(x.shape) * (high - low) + low))

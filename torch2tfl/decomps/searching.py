@@ -1,5 +1,6 @@
 """Finding values among sorted ones, and the histograms that follow from it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,30 +74,48 @@ def _widened(low: Tensor, high: Tensor, margin: float) -> tuple[Tensor, Tensor]:
     return low - extra, high + extra
 
 
-def _binned(x: Tensor, bins: Tensor, count: int, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
-    """The last bin includes its upper edge. What lies outside goes to a further one, which is dropped."""
-    return scattered(torch.where((x >= low) & (x <= high), bins.clamp(max=count - 1), count), weights, count + 1)[
-        :count
-    ]
+def _binned(bins: Tensor, is_inside: Tensor, weights: Tensor, count: int) -> Tensor:
+    """What lies outside goes to a further bin, which is dropped."""
+    return scattered(torch.where(is_inside, bins, count), weights, count + 1)[:count]
 
 
 @register_decomp(aten.histc.default)
 def histc(x: Tensor, count: int = 100, least: float = 0, most: float = 0) -> Tensor:
     x = x.flatten()
     low, high = _widened(x.amin(), x.amax(), 1.0) if least == most else promote(least, most, x)[:2]
-    bins = ((x - low) * count / (high - low)).int()
-    return _binned(x, bins, count, low, high, torch.ones_like(x, dtype=torch.int32)).to(x.dtype)
+    bins = ((x - low) * count / (high - low)).int().clamp(max=count - 1)  # the last includes its upper edge
+    return _binned(bins, (x >= low) & (x <= high), torch.ones_like(bins), count).to(x.dtype)
+
+
+def _edges(x: Tensor, count: int, bounds: Sequence[float] | None) -> Tensor:
+    """As `linspace`, which works from both ends so that these are exact."""
+    low, high = _widened(*(promote(*bounds, x)[:2] if bounds else (x.amin(), x.amax())), 0.5)
+    steps, width = torch.arange(count + 1), (high - low) / count
+    return torch.where(steps < (count + 1) // 2, low + steps * width, high - (count - steps) * width)
+
+
+@register_decomp(aten._histogramdd_bin_edges.default)
+def bin_edges(x: Tensor, counts: Sequence[int], *, range: Any = None, **_: Any) -> list[Tensor]:
+    return [_edges(x[..., i], count, range and range[2 * i : 2 * i + 2]) for i, count in enumerate(counts)]
+
+
+@register_decomp(aten._histogramdd_from_bin_tensors.default, aten._histogramdd_from_bin_cts.default)
+def histogramdd(
+    x: Tensor, edges: Sequence[Any], *, weight: Tensor | None = None, density: bool = False, **options: Any
+) -> Tensor:
+    edges = edges if isinstance(edges[0], Tensor) else bin_edges(x, edges, **options)
+    columns, shape = x.reshape(-1, len(edges)).unbind(1), [own.shape[0] - 1 for own in edges]
+    cell, is_inside, volume = torch.zeros((), dtype=torch.int32), torch.ones((), dtype=torch.bool), torch.ones(())
+    for column, own, count in zip(columns, edges, shape, strict=True):
+        cell = cell * count + (_search(own, column, right=True) - 1).clamp(max=count - 1)
+        is_inside = is_inside & (column >= own[0]) & (column <= own[-1])
+        volume = volume[..., None] * own.diff()
+    weights = torch.ones_like(columns[0]) if weight is None else weight.flatten()
+    totals = _binned(cell, is_inside, weights, numel(shape)).view(shape)
+    return totals / totals.sum() / volume if density else totals
 
 
 @register_decomp(aten.histogram.bins_tensor, aten.histogram.bin_ct)
-def histogram(
-    x: Tensor, edges: Any = 100, *, range: Any = None, weight: Tensor | None = None, density: bool = False
-) -> tuple[Tensor, Tensor]:
-    x = x.flatten()
-    if not isinstance(edges, Tensor):
-        low, high = _widened(*(promote(*range, x)[:2] if range else (x.amin(), x.amax())), 0.5)
-        steps, width = torch.arange(edges + 1), (high - low) / edges
-        edges = torch.where(steps < (edges + 1) // 2, low + steps * width, high - (edges - steps) * width)
-    weights = torch.ones_like(x) if weight is None else weight.flatten()
-    totals = _binned(x, _search(edges, x, right=True) - 1, edges.shape[0] - 1, edges[0], edges[-1], weights)
-    return totals / totals.sum() / (edges[1:] - edges[:-1]) if density else totals, edges
+def histogram(x: Tensor, edges: Any = 100, *, range: Any = None, **options: Any) -> tuple[Tensor, Tensor]:
+    edges = edges if isinstance(edges, Tensor) else _edges(x, edges, range)
+    return histogramdd(x[..., None], [edges], **options), edges

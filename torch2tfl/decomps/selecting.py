@@ -66,6 +66,24 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Size = 0) -> T
     return tally(x, length).long() if weights is None else scattered(x, weights.float(), length)
 
 
+@register_decomp(aten.segment_reduce.default)
+def segment_reduce(
+    x: Tensor, reduction: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0, initial: Any = None, **_: Any
+) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    offsets = torch.constant_pad_nd(lengths.cumsum(-1), [1, 0]) if offsets is None else offsets
+    count, at = offsets.shape[-1] - 1, positions(x.shape[axis]).expand(x.shape[: axis + 1])
+    # What lies before the first segment or after the last goes to two further ones, which are dropped.
+    index = torch.searchsorted(offsets, at, right=True).view([*at.shape, *[1] * (x.ndim - at.ndim)]).expand(x.shape)
+    if initial is None:
+        initial = {"max": -torch.inf, "min": torch.inf, "prod": 1, "sum": 0, "mean": None}[reduction]
+    start = x.new_full(replaced(x.shape, axis, count + 2), initial or 0)
+    kind = {"max": "amax", "min": "amin", "mean": "sum"}.get(reduction, reduction)
+    result = start.scatter_reduce(axis, index, x, kind).narrow(axis, 1, count)
+    sizes = offsets.diff().view([*result.shape[: axis + 1], *[1] * (x.ndim - at.ndim)])
+    return result / (sizes if initial is None else sizes.clamp(min=1)) if reduction == "mean" else result
+
+
 def _lexical_order(rows: Tensor) -> Tensor:
     """One stable sort for each column, from the last to the first."""
     if rows.ndim == 1:
