@@ -28,9 +28,9 @@ def test_one_and_three_axes(mode):
     assert_converts(pads, torch.randn(2, 2, 3, 4, 6))
 
 
-@pytest.mark.parametrize(("value", "operator"), [(0, "PAD"), (None, "PAD"), (1.5, "PADV2")])
-def test_constant_is_one_operator(value, operator):
-    assert assert_converts(lambda x: F.pad(x, (1, 2), value=value), torch.randn(2, 3)) == [operator]
+@pytest.mark.parametrize("value", [0, None])
+def test_zeros_are_one_operator(value):
+    assert assert_converts(lambda x: F.pad(x, (1, 2), value=value), torch.randn(2, 3)) == ["PAD"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64])

@@ -59,3 +59,24 @@ def test_padding_that_does_not_count_is_left_to_the_kernel(name):
 def test_even_bins_are_a_pool():
     names = assert_converts(lambda x: F.adaptive_avg_pool2d(x, (3, 4)), image(1, 7, 8))
     assert [name for name in names if name != "TRANSPOSE"] == ["AVERAGE_POOL_2D"]
+
+
+@pytest.mark.parametrize(("pool", "rank"), [(F.fractional_max_pool2d, 2), (F.fractional_max_pool3d, 3)])
+def test_fractional(pool, rank):
+    def given_draws(x, draws):
+        return pool(x, (2, 3, 2)[:rank], (4, 3, 1)[:rank], return_indices=True, _random_samples=draws)
+
+    assert_converts(given_draws, torch.randn(2, 3, *(9, 11, 5)[:rank]), torch.rand(2, 3, rank))
+
+
+def test_unpooling_at_any_size():
+    def there_and_back(x):
+        return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+
+    assert_converts(there_and_back, image(2, 8, 10), dynamic=IMAGE, also=[(image(1, 2, 3),), (image(3, 7, 5),)])
+
+
+def test_power_average():
+    assert_converts(
+        lambda x: (F.lp_pool2d(x, 2, 3, 2, ceil_mode=True), F.lp_pool1d(x[0].abs(), 1.5, 2)), image(2, 8, 9)
+    )

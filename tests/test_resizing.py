@@ -59,7 +59,8 @@ def test_to_the_size_of_another_tensor(mode):
     sizes = [((1, 1), (3, 4)), ((14, 26), (46, 22)), ((6, 4), (74, 82)), ((5, 9), (1, 1)), ((2, 10), (82, 47))]
     others = [(torch.randn(1, 2, *size), torch.randn(1, 2, *like)) for size, like in sizes]
     args = torch.randn(2, 2, 5, 6), torch.randn(2, 2, 9, 11)
-    assert "GATHER" not in assert_converts(resize, *args, dynamic=IMAGE * 2, also=others)
+    names = assert_converts(resize, *args, dynamic=IMAGE * 2, also=others)
+    assert NATIVE.get(mode, "GATHER") in names
 
 
 def test_a_long_signal_needs_no_matrix():

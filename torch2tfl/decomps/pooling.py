@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.images import along, by_planes, channels_first, channels_last, multiply, positions, weighted_sum
-from torch2tfl.decomps.operands import per_axis
+from torch2tfl.decomps.operands import per_axis, replaced
 from torch2tfl.decomps.padding import constant_pad
 from torch2tfl.decomps.registry import register_decomp
 from torch2tfl.ops import tfl
 from torch2tfl.ops.layers import same_padding
-from torch2tfl.ops.sizes import Size, ceil_div, greatest, is_one, known, numel, same, static
+from torch2tfl.ops.sizes import Size, ceil_div, is_one, known, numel, same, static
 
 aten = torch.ops.aten
 Ints = int | Sequence[int]
@@ -121,9 +121,9 @@ def _average(x: Tensor, windows: list[Window], count_include_pad: bool = True) -
     """Over the height and width of an NHWC image."""
     pairs = list(zip(windows, x.shape[1:3], strict=True))
     divisors = [_divisors(window, size, count_include_pad) for window, size in pairs]
-    if any(divisor is not None for divisor in divisors):
-        if all(window.is_same(size) and not (count_include_pad and window.padding) for window, size in pairs):
-            return _slide(tfl.average_pool_2d, x, windows, "SAME")
+    same_will_do = all(window.is_same(size) and not (count_include_pad and window.padding) for window, size in pairs)
+    if same_will_do and any(divisor is not None for divisor in divisors):
+        return _slide(tfl.average_pool_2d, x, windows, "SAME")
     y = _slide(tfl.average_pool_2d, padded(x, windows), windows)
     factors = [along(windows[i].length / n, i + 1, 4) for i, n in enumerate(divisors) if n is not None]
     return y * functools.reduce(torch.mul, factors) if factors else y
@@ -201,7 +201,7 @@ def adaptive_avg_pool(rank: int, x: Tensor, counts: Sequence[Size]) -> Tensor:
 def adaptive_max_pool(rank: int, x: Tensor, counts: Sequence[Size]) -> tuple[Tensor, Tensor]:
     counts, image, taps = per_axis(counts, rank), channels_last(x, rank), []
     for size, count in zip(x.shape[-rank:], counts, strict=True):
-        start, end = _bins(size, greatest(count, 1))
+        start, end = _bins(size, count)
         taps.append((positions(_longest_bin(size, count))[:, None] + start).minimum(end - 1))
     y, index = (channels_first(result, x) for result in _largest(image, _flat_positions(image), taps))
     windows = list(filter(None, map(_even_bins, x.shape[-rank:], counts)))
@@ -210,6 +210,22 @@ def adaptive_max_pool(rank: int, x: Tensor, counts: Sequence[Size]) -> tuple[Ten
     elif len(windows) == rank:
         y = max_pool(rank, x, [window.length for window in windows], [window.stride for window in windows])[0]
     return y, index
+
+
+@register_decomp(aten.fractional_max_pool2d, aten.fractional_max_pool3d)
+def fractional_max_pool(x: Tensor, lengths: Ints, counts: Sequence[int], draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel has its own windows. In 2-D, and only there, the draw for the width comes first."""
+    rank = draws.shape[-1]
+    draws = (draws.flip(-1) if rank == 2 else draws).view([*x.shape[:-rank], 1, rank])
+    index = torch.zeros((), dtype=torch.int32)  # grows to [..., *counts, *lengths]
+    for axis, (size, length, count) in enumerate(zip(x.shape[-rank:], per_axis(lengths, rank), counts, strict=True)):
+        draw, at, step = draws[..., axis], positions(count), torch.scalar_tensor(size - length) / max(count - 1, 1)
+        start = (((at + draw) * step).int() - (draw * step).int()).masked_fill(at == count - 1, size - length)
+        start = start.view([*x.shape[:-rank], *replaced([1] * 2 * rank, axis, count)])
+        index = index * size + start + along(positions(length), x.ndim + axis, x.ndim + rank)
+    index = index.flatten(-rank).long()
+    y, best = x.flatten(-rank).gather(-1, index.flatten(x.ndim - rank)).view(index.shape).max(-1, keepdim=True)
+    return y.squeeze(-1), index.gather(-1, best).squeeze(-1)
 
 
 @register_decomp(aten.max_unpool2d, aten.max_unpool3d)

@@ -59,6 +59,9 @@ def _nearest(x: Tensor, axis: int, count: Size, scale: Scale, exact: bool, small
     if scale and not exact:
         step = _unless(small & (count == size), 1.0, _unless(small & (count == 2 * size), 0.5, step))
     index = ((positions(count) + 0.5 * exact) * step).int()
+    if exact:  # on all but small images PyTorch fuses a multiplication and an addition, and so gets to 1 a hair sooner
+        product = (step.clamp(max=2) * 2.0**40).long() * (2 * torch.arange(count) + 1)
+        index = _unless(small, index, index.maximum((product >= 2**41 - 3 * 2**15).int()))
     return tfl.gather(x, index.clamp(max=size - 1), axis=axis)
 
 
@@ -118,6 +121,7 @@ def resize(mode: str, x: Tensor, counts: Sequence[Size], scales: Sequence[Scale]
         raise Unsupported("PyTorch interpolates integers in fixed point, and TFLite does not. Call .float() first.")
     scales = [None if align_corners else scale for scale in scales]
     plan = list(filter(None, map(_native_sizes, x.shape[2:], counts, scales)))
+    plan = [(old, new) for old, new in plan if mode != "nearest-exact" or known(new % old == 0) or known(new <= old)]
     if (nearest or mode == "linear") and x.is_floating_point() and len(plan) == len(counts):
         kernel = functools.partial(tfl.resize_bilinear, align_corners=align_corners)
         if nearest:

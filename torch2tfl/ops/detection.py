@@ -22,6 +22,7 @@ def non_max_suppression(boxes: Tensor, scores: Tensor, overlap: Tensor, least_sc
     """The boxes that stay, best first and padded with zeros, and their number. Equal scores have no set order.
 
     A box goes if its score is at most `least_score`, or if its IoU with a better one is at least `overlap`.
+    The kernel picks a box over and over unless it suppresses itself: each needs an area, and `overlap` is at most 1.
     """
     low, high = boxes[:, :2].minimum(boxes[:, 2:]), boxes[:, :2].maximum(boxes[:, 2:])
     area, waiting = (high - low).prod(1), scores.argsort(descending=True)[: int((scores > least_score).sum())]
