@@ -133,26 +133,31 @@ class _Walk:
                 )
             return getattr(spec.arg, "value", None)
         self.dtypes.add(like.dtype)
-        x = self.inputs[node.name] = wrap(Value(list(map(self._size, like.shape)), file_dtype(like.dtype)))
-        for axis, size in enumerate(like.shape):
-            if not static(x.shape[axis]):
-                (symbol,) = size.node.expr.free_symbols
-                if expression(self.numbers[symbol]) not in current_builder().definitions:
-                    offset, factor = size.node.expr.coeff(symbol, 0), size.node.expr.coeff(symbol, 1)
-                    length = (tfl.shape(x)[axis] - int(offset)) // int(factor)
-                    emit(tfl.define, [length], size=self.numbers[symbol])
+        axes = list(map(self._size, like.shape))
+        x = self.inputs[node.name] = wrap(
+            Value([n * factor + offset for n, factor, offset in axes], file_dtype(like.dtype))
+        )
+        for axis, (number, factor, offset) in enumerate(axes):
+            if not static(number) and expression(number) not in current_builder().definitions:
+                emit(tfl.define, [(tfl.shape(x)[axis] - offset) // factor], size=number)
         return x
 
-    def _size(self, size: Any) -> Any:
+    def _size(self, size: Any) -> tuple[Any, int, int]:
+        """An input's size as one of our symbols, times a factor, plus an offset."""
         expr = size.node.expr if is_symbolic(size) else sympy.Integer(size)
         if expr.is_number:
-            return int(expr)
-        (symbol,) = expr.free_symbols
+            return int(expr), 1, 0
+        offset, term = expr.as_coeff_Add()
+        factor, symbol = term.as_coeff_Mul()
+        if not symbol.is_Symbol:  # such as the sum of two other sizes: the file reads it from this axis
+            offset, factor, symbol = 0, 1, expr
         if symbol not in self.numbers:
-            known = self.sizes[symbol]
-            self.numbers[symbol] = self.symbols.new(torch.int32, known.low, known.high, known.example)
-            self.symbols.names[expression(self.numbers[symbol])] = known.name
-        return self.numbers[symbol] * int(expr.coeff(symbol, 1)) + int(expr.coeff(symbol, 0))
+            parts = [self.sizes[part] for part in sorted(symbol.free_symbols, key=str)]
+            low, high = (parts[0].low, parts[0].high) if symbol.is_Symbol else (1, None)
+            example = int(symbol.xreplace({part: self.sizes[part].example for part in symbol.free_symbols}))
+            self.numbers[symbol] = number = self.symbols.new(torch.int32, low, high, example)
+            self.symbols.names[expression(number)] = "' and '".join(part.name for part in parts)
+        return self.numbers[symbol], int(factor), int(offset)
 
     def _output(self, result: Any, like: Any) -> Traced:
         if isinstance(like, Tensor):

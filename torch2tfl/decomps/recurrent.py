@@ -1,6 +1,5 @@
 """Recurrent layers. The inputs of all steps are projected in one product, which leaves one product for each step."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from torch2tfl.decomps.tracing import regions
 from torch2tfl.ops.sizes import static
 
 aten = torch.ops.aten
-LONGEST_UNROLLED = int(os.environ.get("UNROLL", 64))
+LONGEST_UNROLLED = 8  # XNNPACK packs a copy of the weights for each unrolled step, and these fall out of the cache
 
 
 @dataclass(frozen=True)

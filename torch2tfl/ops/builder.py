@@ -101,7 +101,7 @@ def rebuild(graph: Graph, rewrite: Rewrite | None = None, inputs: Sequence[Value
 
 def _folded(node: Node) -> list[Value] | None:
     sources = list(filter(None, node.inputs))
-    if node.op.code is None or node.op.graphs:
+    if node.op.code is None or node.op.graphs or node.op.name == "copy":
         return None
     if all(static(*x.shape) and 0 in x.shape for x in node.outputs):
         return [Constant.of(torch.zeros(x.shape, dtype=x.dtype)) for x in node.outputs]

@@ -61,3 +61,9 @@ def while_(operands: list[Tensor], *, condition: Graph, body: Graph) -> list[Ten
     while run(condition, operands)[0]:
         operands = run(body, operands)
     return operands
+
+
+@op(Code.CAST, dtypes=ANY, max_rank=64)
+def copy(x: Tensor) -> Tensor:
+    """Never folded, neither here nor by the runtime."""
+    return x.clone()

@@ -47,7 +47,7 @@ class Arrangement:
         """The order of axes that is nearest to that in memory."""
         keys: dict[int, Place] = {}
         for axis, factors in reversed(list(enumerate(self.axes))):  # a new axis of size 1 goes with the next one
-            keys[axis] = max(place for place, _ in factors) if factors else keys.get(axis + 1, (LAST,))
+            keys[axis] = max(place for place, _ in factors) if factors else keys.get(axis + 1, (LAST,)) if axis else ()
         return sorted(range(len(keys)), key=keys.__getitem__)
 
     def value(self, order: Sequence[int] | None = None) -> Value:

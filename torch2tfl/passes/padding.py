@@ -18,6 +18,16 @@ def merge_pads(node: Node) -> Value | None:
     return tfl.pad(inner.x, **sums)
 
 
+@rewrite(tfl.transpose, stage=Stage.FUSE)
+def pad_after_transpose(node: Node) -> Value | None:
+    """That leaves less to transpose, and brings the pad next to its layer."""
+    if not (pad := node.x.made_only_for_this_by(tfl.pad, tfl.padv2)):
+        return None
+    return pad.again(
+        x=node.again(pad.x), **{side: [amounts[a] for a in node.perm] for side, amounts in pad.attrs.items()}
+    )
+
+
 @rewrite(tfl.conv_2d, tfl.depthwise_conv_2d, tfl.max_pool_2d, stage=Stage.FUSE)
 def fold_padding(node: Node) -> Value | None:
     pad = _lowest_pad(node) if node.op is tfl.max_pool_2d else node.x.made_by(tfl.pad)

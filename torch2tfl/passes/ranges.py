@@ -11,7 +11,9 @@ from torch2tfl.passes.rewriting import plain, rewrite, uniform
 
 _INT32 = limits(torch.int32)
 _ON_INTEGERS = [
-    op for op in OPS.values() if "int32" in op.dtypes and op.layout is not Layout.FIXED and op is not tfl.cast
+    op
+    for op in OPS.values()
+    if "int32" in op.dtypes and op.layout is not Layout.FIXED and op not in (tfl.cast, tfl.broadcast_to)
 ]
 
 

@@ -17,7 +17,8 @@ _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
 def obstacle(node: Node) -> str | None:
     if (dtype := _missing(node)) is None:
         return None
-    return f"TFLite's {node.op.name.upper()} does not take {name_of(dtype)}. Cast to {' or '.join(sorted(node.op.dtypes))}."
+    taken = " or ".join(sorted(node.op.dtypes))
+    return f"TFLite's {node.op.name.upper()} does not take {name_of(dtype)}. Cast to {taken}."
 
 
 def fitted(node: Node) -> Any:
@@ -41,8 +42,8 @@ def _floor_div(node: Node) -> Value:
         estimate = tfl.mul(tfl.div(casted(rest, torch.float32), divisor), 1 - 2**-22)  # never too large for int64
         digits.append(casted(estimate, torch.int64))
         rest = tfl.sub(rest, tfl.mul(digits[-1], node.y))
-    whole = tfl.sub(rest, tfl.floor_mod(rest, node.y))
-    last = tfl.round(tfl.div(casted(whole, torch.float32), divisor))
+    whole = tfl.sub(casted(rest, torch.float32), casted(tfl.floor_mod(rest, node.y), torch.float32))
+    last = tfl.round(tfl.div(whole, divisor))
     return tfl.add(tfl.add(*digits), casted(last, torch.int64))
 
 

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch2tfl.decomps.operands import as_tensor
 from torch2tfl.decomps.tracing.symbols import SYMBOLS, size_of
 from torch2tfl.decomps.tracing.tensor import emit, narrowed, traced, untraced, value_of, wrap
 from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import Builder, current_builder, rebuild
 from torch2tfl.ops.graph import Constant, Graph, Node, Value
-from torch2tfl.ops.sizes import same, symbols_in
+from torch2tfl.ops.sizes import Size, ceil_div, same, static, symbols_in
 
 Region = Callable[..., Sequence[Tensor]]
+BLOCK = 64  # WHILE copies all that it carries at every step, so a long scan collects its results a block at a time
 
 
 def branch(condition: Tensor, then: Region, otherwise: Region) -> list[Tensor]:
@@ -39,9 +41,9 @@ def loop(condition: Callable[..., Tensor], body: Region, carried: Sequence[Tenso
     return list(emit(tfl.while_, [*carried, *map(wrap, captured)], condition=test, body=step)[: len(carried)])
 
 
-def repeat(count: int, body: Region, carried: Sequence[Tensor]) -> list[Tensor]:
+def repeat(count: Size | Tensor, body: Region, carried: Sequence[Tensor]) -> list[Tensor]:
     """`for step in range(count): carried = body(step, *carried)`, where `step` is an int32 tensor of rank 0."""
-    limit, start = (torch.scalar_tensor(number, dtype=torch.int32) for number in (count, 0))
+    limit, start = (as_tensor(number, torch.int32) for number in (count, 0))
     return loop(lambda step, *_: step < limit, lambda step, *rest: [step + 1, *body(step, *rest)], [start, *carried])[
         1:
     ]
@@ -56,18 +58,34 @@ def scan(
     def rows(step: Tensor) -> list[Tensor]:
         return [tfl.gather(x, step, axis=0) for x in xs]
 
-    def each(step: Tensor, *state: Tensor) -> list[Tensor]:
-        step = (length - 1) - step if backward else step
-        new, ys = body(state[:count], rows(step))
-        starts = [step * torch.tensor([1] + [0] * y.ndim, dtype=torch.int32) for y in ys]
-        return [*new, *map(tfl.dynamic_update_slice, state[count:], [y[None] for y in ys], starts)]
+    def stacks(size: Size) -> list[Tensor]:
+        return [torch.zeros(size, *y.shape, dtype=y.dtype) for y in sketch.outputs]
+
+    def written(stack: Tensor, part: Tensor, step: Tensor) -> Tensor:
+        first_axis = torch.tensor([1] + [0] * (stack.ndim - 1), dtype=torch.int32)
+        return tfl.dynamic_update_slice(stack, part, step * first_axis)
+
+    def run(first: Tensor | int, steps: Tensor | int, size: int, carried: Sequence[Tensor]) -> list[Tensor]:
+        def each(done: Tensor, *state: Tensor) -> list[Tensor]:
+            step = steps - 1 - done if backward else done
+            new, ys = body(state[:count], rows(step + first))
+            return [*new, *(written(stack, y[None], step) for stack, y in zip(state[count:], ys, strict=True))]
+
+        return repeat(steps, each, [*carried, *stacks(size)])
+
+    def block(done: Tensor, *state: Tensor) -> list[Tensor]:
+        first = (blocks - 1 - done if backward else done) * BLOCK
+        results = run(first, (length - first).clamp(max=BLOCK), BLOCK, state[:count])
+        return [*results[:count], *(written(*pair, first) for pair in zip(state[count:], results[count:], strict=True))]
 
     # A first trace, which is thrown away, finds the shapes of the results.
-    start = torch.scalar_tensor(0, dtype=torch.int32)
-    sketch = _trace(lambda step, *state: body(state, rows(step))[1], [start, *carried])
-    stacks = [torch.zeros(length, *y.shape, dtype=y.dtype) for y in sketch.outputs]
-    results = repeat(length, each, [*carried, *stacks])
-    return results[:count], results[count:]
+    sketch = _trace(lambda step, *state: body(state, rows(step))[1], [torch.zeros((), dtype=torch.int32), *carried])
+    if static(length) and length <= 2 * BLOCK:
+        results = run(0, length, length, carried)
+        return results[:count], results[count:]
+    blocks = ceil_div(length, BLOCK)
+    results = repeat(blocks, block, [*carried, *stacks(blocks * BLOCK)])
+    return results[:count], [tfl.slice(y, begin=[0] * y.ndim, size=[length, *y.shape[1:]]) for y in results[count:]]
 
 
 def _trace(function: Region, like: Sequence[Tensor]) -> Graph:

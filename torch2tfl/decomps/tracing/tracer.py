@@ -15,15 +15,20 @@ from torch.utils._pytree import tree_map_only
 
 from torch2tfl.decomps.registry import Rule, rules_for
 from torch2tfl.decomps.tracing import folding, mutation
-from torch2tfl.decomps.tracing.tensor import Traced, emit, narrow_dtype, narrowed, traced, untraced
+from torch2tfl.decomps.tracing.emptiness import emit_never_empty
+from torch2tfl.decomps.tracing.tensor import Traced, narrow_dtype, narrowed, traced, untraced
 from torch2tfl.errors import Unsupported
-from torch2tfl.ops.declare import NAMESPACE, OPS
+from torch2tfl.ops import tfl
+from torch2tfl.ops.declare import NAMESPACE, OPS, Op
 from torch2tfl.ops.graph import Constant
 from torch2tfl.ops.sizes import is_symbolic, simplified
 
 DEEPEST = 48  # rules within rules
 _NEVER_FOLDED = ("scalar_tensor", "_assert_scalar")  # export asserts that sizes are at least 2, which need not hold
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+CUSTOM_OPS = [declared.custom_op for declared in vars(tfl).values() if isinstance(declared, Op) and not declared.graphs]
 
 
 class NoRule(Unsupported):
@@ -68,7 +73,7 @@ class Tracer(TorchDispatchMode):
             declared = OPS[op.overloadpacket.__name__]
             inputs = args[0] if declared.variadic else [*args, *[None] * (len(declared.tensors) - len(args))]
             with self:
-                results = emit(declared, inputs, **kwargs)
+                results = emit_never_empty(declared, inputs, **kwargs)
             return results[0] if len(results) == 1 else tuple(results)
         leaves = list(_leaves(args, kwargs))
         tensors = [x for x in leaves if isinstance(x, Traced)]

@@ -1,0 +1,121 @@
+"""Each case checks the numbers, and names every operator that remains."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from converting import assert_converts, convert
+from test_layers import lively
+from torch import nn
+from torch.export import Dim
+
+torch.manual_seed(0)
+IMAGE, ROWS, IDS = torch.randn(1, 4, 8, 8), torch.randn(2, 5, 8), torch.randint(9, (2, 5))
+LINEAR, CONV = nn.Linear(8, 8), nn.Conv2d(4, 4, 3, padding=1)
+
+
+def layers(*modules):
+    return lively(nn.Sequential(*modules))
+
+
+def on_pixels(names):
+    return ["TRANSPOSE", *names.split(), "TRANSPOSE"]
+
+
+def windows_and_back(x):
+    windows = x.view(1, 4, 2, 4, 2, 4).permute(0, 2, 4, 3, 5, 1).reshape(4, 16, 4).tanh()
+    return windows.view(1, 2, 2, 4, 4, 4).permute(0, 5, 1, 3, 2, 4).reshape(x.shape)
+
+
+def tanh_gelu(x, cubic=0.044715):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + cubic * x**3)))
+
+
+CASES = {
+    "norm, bias and relu": (layers(CONV, nn.BatchNorm2d(4), nn.ReLU6()), IMAGE, on_pixels("CONV_2D")),
+    "depthwise": (layers(nn.Conv2d(4, 8, 3, groups=4), nn.BatchNorm2d(8)), IMAGE, on_pixels("DEPTHWISE_CONV_2D")),
+    "transposed": (
+        layers(nn.ConvTranspose2d(4, 2, 4, 2, 1), nn.BatchNorm2d(2), nn.ReLU()),
+        IMAGE,
+        on_pixels("TRANSPOSE_CONV"),
+    ),
+    "residual": (lambda x: (CONV(x) + x).relu(), IMAGE, on_pixels("CONV_2D ADD")),
+    "uneven padding stays": (nn.Conv2d(4, 4, 3, 2, 1), IMAGE, on_pixels("PAD CONV_2D")),
+    "even padding folds": (nn.Conv2d(4, 4, 3, 2, 1), IMAGE[..., :7, :7], on_pixels("CONV_2D")),
+    "pool after relu": (layers(CONV, nn.ReLU(), nn.MaxPool2d(3, 2, 1)), IMAGE, on_pixels("CONV_2D PAD MAX_POOL_2D")),
+    "shift stays out of padding": (lambda x: CONV(x + 1), IMAGE, ["ADD", *on_pixels("CONV_2D")]),
+    "transposes cancel": (windows_and_back, IMAGE, ["TANH"]),
+    "constant matrix": (lambda x: (x @ LINEAR.weight * 2 + LINEAR.bias).relu(), ROWS, ["FULLY_CONNECTED"]),
+    "scale and shift before": (lambda x: LINEAR(x * LINEAR.bias + 1), ROWS, ["FULLY_CONNECTED"]),
+    "large shift stays": (lambda x: LINEAR(x - 1e4), ROWS + 1e4, ["SUB", "FULLY_CONNECTED"]),
+    "adjoint": (lambda x: x @ x.mT, ROWS, ["BATCH_MATMUL"]),
+    "neutral and dead": (lambda x: ((x * 1 + 0).exp(), x.sin())[0], ROWS, ["EXP"]),
+    "repeated work": (lambda x: x.exp() + x.exp(), ROWS, ["EXP", "ADD"]),
+    "constants": (lambda x: x + torch.arange(8).float().cos().flip(0), ROWS, ["ADD"]),
+    "broadcast": (lambda x: x + x[:, :1].expand(2, 5, 8).exp(), ROWS, ["SLICE", "EXP", "ADD"]),
+    "tanh gelu": (tanh_gelu, ROWS, ["GELU"]),
+    "erf gelu": (lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))), ROWS, ["GELU"]),
+    "hard swish": (lambda x: x * F.relu6(x + 3) / 6, ROWS, ["HARD_SWISH"]),
+    "hard swish by sigmoid": (lambda x: x * F.hardsigmoid(x), ROWS, ["HARD_SWISH"]),
+    "silu": (lambda x: x / (1 + (-x).exp()), ROWS, ["LOGISTIC", "MUL"]),
+    "rms norm": (
+        lambda x: x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(),
+        ROWS,
+        ["SQUARE", "MEAN", "ADD", "RSQRT", "MUL"],
+    ),
+    "all-pass mask": (lambda ids: torch.where((ids > 3).long() >= 0, ids * 2, -1), IDS, ["MUL"]),
+    "index arithmetic": (lambda x: x.argmax(-1) // 3, ROWS, ["ARG_MAX", "FLOOR_DIV", "CAST"]),
+    "strided slice": (lambda x: x[..., 1::2], ROWS, ["RESHAPE", "SLICE", "RESHAPE"]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_what_remains(name):
+    function, x, expected = CASES[name]
+    assert assert_converts(function, x) == expected
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tanh_gelu(x, cubic=0.0448),
+        lambda x: tanh_gelu(x).clamp(max=1e4) * 1.0,
+        lambda x: x * F.relu6(x + 3) / 6.01,
+    ],
+)
+def test_a_near_miss_keeps_its_own_values(function):
+    assert_converts(function, torch.tensor([-3.0, -1.5, 0.2, 1.5, 2e4]), tolerance=1e-5)
+
+
+def test_norm_folds_into_a_1d_convolution():
+    remaining = assert_converts(layers(nn.Conv1d(5, 4, 3), nn.BatchNorm1d(4), nn.ReLU()), ROWS)
+    assert set(remaining) == {"TRANSPOSE", "RESHAPE", "CONV_2D"}
+
+
+def test_wide_concatenation_is_nested():
+    assert assert_converts(lambda x: torch.cat([x, -x] * 4, 1), ROWS).count("CONCATENATION") == 3
+
+
+def test_strided_padding_does_not_fold_for_a_dynamic_size():
+    others = [(IMAGE,), (IMAGE[..., :1, :2],)]
+    dynamic = [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
+    assert "PAD" in assert_converts(nn.Conv2d(4, 4, 3, 2, 1), torch.randn(1, 4, 7, 7), also=others, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_equal_weights_are_stored_once(tied):
+    embedding, head = nn.Embedding(500, 64), nn.Linear(64, 500, bias=False)
+    head.weight = embedding.weight if tied else nn.Parameter(embedding.weight.clone())
+    network = layers(embedding, nn.LayerNorm(64) if tied else nn.Tanh(), head)
+    assert_converts(network, IDS)
+    assert len(convert(network, IDS)) < 1.1 * embedding.weight.nbytes
+
+
+def test_no_recursion_limit():
+    def chain(x):
+        for _ in range(600):
+            x = x.t().sin()
+        return x
+
+    assert assert_converts(chain, ROWS[0]) == ["SIN"] * 600
