@@ -131,7 +131,7 @@ def polygamma(order: int, x: Tensor) -> Tensor:
 
 
 def _incomplete_gamma(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The lower and the upper share: the one by its series where x < a + 1, else the other by its continued fraction."""
+    """The lower and the upper share: from a series where x < a + 1, and else from a continued fraction."""
     a, x = torch.broadcast_tensors(a, x.clamp(max=1e30))
     low = x < a + 1
     near, far = torch.where(low, x, 0), torch.where(low, a + 1, x) + 1 - a
