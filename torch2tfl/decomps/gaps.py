@@ -17,8 +17,14 @@ REASONS: dict[str, str] = {
     ),
     **dict.fromkeys(
         ("aten._linalg_eigh", "aten.linalg_eig", "aten._linalg_eigvals", "aten._linalg_svd"),
-        "TFLite has no eigensolver.",
+        "TFLite has no eigensolver, and none made here would give vectors with PyTorch's signs.",
     ),
+    "aten.linalg_polar": "TFLite has no eigensolver.",
+    **dict.fromkeys(
+        ("aten.linalg_ldl_factor_ex", "aten.linalg_ldl_solve"),
+        "LAPACK's pivoting in blocks has no rule, though linalg.solve, lu_factor and cholesky convert.",
+    ),
+    "aten.special_airy_ai": "TFLite has no Airy function.",
 }
 
 
