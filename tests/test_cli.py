@@ -137,9 +137,15 @@ def test_a_failure_leaves_the_old_output(code, message):
 
 
 def test_unsupported_operators_are_data():
-    write(NET, EXAMPLE, "Net.forward = lambda self, x: torch.linalg.eigvalsh(x @ x.T)")
-    (problem,) = run_json("convert", "net.py", "out.tflite", status=1)["error"]["problems"]
-    assert "eig" in problem["operator"]
+    code = """
+    warp = torch.library.custom_op("cli_test::warp", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor")
+    warp.register_fake(torch.empty_like)
+    class Warped(nn.Module):
+        def forward(self, x):
+            return warp(x)
+    """
+    (problem,) = run_json("convert", write(code), "out.tflite", "--input", "3", status=1)["error"]["problems"]
+    assert (problem["operator"], problem["code"]) == ("cli_test.warp", "return warp(x)")
 
 
 def test_a_full_disk(monkeypatch):
