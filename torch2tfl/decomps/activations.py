@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torch2tfl.decomps.operands import as_tensor
 from torch2tfl.decomps.registry import register_decomp
-from torch2tfl.decomps.tracing.symbols import may_be_empty
 from torch2tfl.ops import tfl
 
 aten = torch.ops.aten
@@ -71,9 +70,6 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 def _along(op: Any, x: Tensor, dim: int, dtype: Any) -> Tensor:
     x = x.to(dtype) if isinstance(dtype, torch.dtype) else x
-    if x.ndim and may_be_empty(x.shape[dim]):  # XNNPACK fails on rows with no elements
-        padded = torch.constant_pad_nd(x.movedim(dim, -1), [0, 1], -torch.inf)
-        return op(padded).narrow(-1, 0, x.shape[dim]).movedim(-1, dim)
     return op(x.movedim(dim, -1)).movedim(-1, dim) if x.ndim else op(x[None])[0]
 
 

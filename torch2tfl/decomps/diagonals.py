@@ -87,4 +87,5 @@ def as_strided_scatter(x: Tensor, new: Tensor, shape: Sequence[Size], *layout: A
 _VIEWS = """as_strided diagonal expand narrow permute select slice split split_with_sizes squeeze t transpose unbind
 unfold unsqueeze"""
 for _name in _VIEWS.split():
-    register_decomp(getattr(aten, f"{_name}_copy"))(lambda *args, _view=getattr(aten, _name), **_: _view(*args))
+    _view = getattr(aten, _name)
+    register_decomp(getattr(aten, f"{_name}_copy"))(lambda *args, _op=_view, **_: _op(*args))

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.registry import register_decomp
-from torch2tfl.decomps.tracing.symbols import may_be_empty
 from torch2tfl.decomps.tracing.tensor import is_constant
 from torch2tfl.ops import tfl
 from torch2tfl.ops.sizes import same
@@ -22,10 +21,6 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
         return matmul(x[None], y).squeeze(-2)
     if same(x.shape[-1], 0):
         return x.sum(-1, keepdim=True, dtype=x.dtype) * y.sum(-2, keepdim=True, dtype=x.dtype)
-    rows, terms, columns = (int(may_be_empty(size)) for size in (*x.shape[-2:], y.shape[-1]))
-    if rows or terms or columns:  # XNNPACK fails on an empty matrix
-        padded = torch.constant_pad_nd(x, [0, terms, 0, rows]), torch.constant_pad_nd(y, [0, columns, 0, terms])
-        return tfl.batch_matmul(*padded).narrow(-2, 0, x.shape[-2]).narrow(-1, 0, y.shape[-1])
     return tfl.batch_matmul(x, y)
 
 

@@ -60,6 +60,8 @@ def _truth(op: Any) -> Callable[..., Tensor]:
 
 def _position(op: Any) -> Callable[..., Tensor]:
     def rule(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        if x.is_floating_point():  # in PyTorch NaN wins, while the kernel may skip it
+            x = x.masked_fill(x.isnan(), torch.inf if op is tfl.arg_max else -torch.inf)
         axes = axes_of(dim, x.ndim)
         found = op(x.flatten(), axis=0) if dim is None or not x.ndim else op(x, axis=axis_of(dim, x.ndim))
         return found.long().view(

@@ -98,9 +98,8 @@ def bernoulli_(x: Tensor, chance: float = 0.5, **_: Any) -> Tensor:
 
 def _filling(*ops: Any) -> Callable[[Callable[..., Tensor]], Any]:
     """Register a draw that takes only the shape and dtype of its first argument."""
-    return lambda draw: register_decomp(*ops)(
-        lambda x, *args, dtype=None, **_: draw(x.shape, *args).to(dtype or x.dtype)
-    )
+    register = register_decomp(*ops)
+    return lambda draw: register(lambda x, *args, dtype=None, **_: draw(x.shape, *args).to(dtype or x.dtype))
 
 
 _filling(aten.rand_like)(rand)
@@ -115,7 +114,7 @@ _filling(aten.cauchy)(lambda shape, median=0.0, width=1.0: ((_inside(shape) - 0.
 
 @register_decomp(aten.poisson.default)
 def poisson(rate: Tensor, *_: Any) -> Tensor:
-    """Counts arrivals until the time is up. Above a rate where that takes long, a normal with the right skew will do."""
+    """Counts arrivals until the time is up. Where that takes long, a normal with the right skew will do."""
 
     def arrive(left: Tensor, count: Tensor) -> list[Tensor]:
         left = left - _waits(rate.shape)

@@ -89,7 +89,8 @@ def histc(x: Tensor, count: int = 100, least: float = 0, most: float = 0) -> Ten
 
 def _edges(x: Tensor, count: int, bounds: Sequence[float] | None) -> Tensor:
     """As `linspace`, which works from both ends so that these are exact."""
-    low, high = _widened(*(promote(*bounds, x)[:2] if bounds else (x.amin(), x.amax())), 0.5)
+    low, high = promote(*bounds, x)[:2] if bounds else (x.amin(), x.amax())
+    low, high = _widened(low, high, 0.5)
     steps, width = torch.arange(count + 1), (high - low) / count
     return torch.where(steps < (count + 1) // 2, low + steps * width, high - (count - steps) * width)
 
