@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,6 +63,15 @@ def test_to_the_size_of_another_tensor(mode):
     args = torch.randn(2, 2, 5, 6), torch.randn(2, 2, 9, 11)
     names = assert_converts(resize, *args, dynamic=IMAGE * 2, also=others)
     assert NATIVE.get(mode, "GATHER") in names
+
+
+def test_a_scaled_size_rounds_as_in_python():
+    def resize(x):
+        sizes = [math.ceil(x.shape[2] * 1.1), math.floor(x.shape[2] * 1.15)]
+        return F.interpolate(x, scale_factor=0.7), *(F.interpolate(x, size) for size in sizes)
+
+    others = [(torch.randn(1, 1, size),) for size in (*range(10, 400, 10), 91, 1003, 44100)]
+    assert_converts(resize, torch.randn(1, 1, 23), dynamic=[{2: Dim.DYNAMIC}], also=others)
 
 
 def test_a_long_signal_needs_no_matrix():

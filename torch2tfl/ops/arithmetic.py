@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from fractions import Fraction
 from typing import Any
 
 from torch2tfl.errors import Unsupported
@@ -12,6 +13,7 @@ from torch2tfl.ops.builder import current_builder
 from torch2tfl.ops.declare import constant
 from torch2tfl.ops.graph import Value
 from torch2tfl.ops.lazy import torch
+from torch2tfl.ops.reductions import reduce_any
 from torch2tfl.ops.shaping import casted
 from torch2tfl.ops.sizes import expression
 
@@ -71,7 +73,7 @@ def _compute(expr: Any, definitions: dict[Any, Value], integers: torch.dtype) ->
     if expr.is_Atom:
         return constant(int(expr), integers) if expr.is_Integer else constant(float(expr), torch.float32)
     if exact := _as_integer_arithmetic(expr):
-        return _compute(exact[0], definitions, integers)
+        return _rounded_as_in_float64(expr, _compute(exact[0], definitions, integers), definitions)
     if kind == "Piecewise":
         *cases, (result, _) = [[_compute(part, definitions, integers) for part in case] for case in expr.args]
         for value, condition in reversed(cases):
@@ -95,6 +97,23 @@ def _compute(expr: Any, definitions: dict[Any, Value], integers: torch.dtype) ->
 def _alike(values: list[Value]) -> list[Value]:
     floats = any(value.dtype.is_floating_point for value in values)
     return [casted(value, torch.float32) for value in values] if floats else values
+
+
+def _rounded_as_in_float64(expr: Any, whole: Value, definitions: dict[Any, Value]) -> Value:
+    """In float64, 90 * 0.7 falls short of 63 while 30 * 0.7 is 21: that depends on the next power of two."""
+    factor, rest = expr.args[0].as_coeff_Mul()
+    if not (factor.is_Float and factor > 0 and type(rest).__name__ == "ToFloat"):
+        return whole
+    ratio, up = Fraction(float(factor)).limit_denominator(10_000), type(expr).__name__ in ("CeilToInt", "ceiling")
+    error = (Fraction(float(factor)) / ratio - 1) * (2**53 if up else -(2**53))  # in halves of the last place of 1.0
+    if error <= 0.5:
+        return whole
+    lows = constant([math.floor(2**power / error) for power in range(30)], whole.dtype)
+    highs = constant([2 ** (power + 1) - up for power in range(30)], whole.dtype)
+    misses = tfl.logical_and(tfl.greater(whole, lows), tfl.less_equal(whole, highs))
+    on_the_edge = tfl.equal(tfl.floor_mod(_compute(rest.args[0], definitions, whole.dtype), ratio.denominator), 0)
+    off = tfl.logical_and(reduce_any(misses, axes=[0], keep_dims=False), on_the_edge)
+    return (tfl.add if up else tfl.sub)(whole, casted(off, whole.dtype))
 
 
 def _as_integer_arithmetic(expr: Any) -> list[Any]:
