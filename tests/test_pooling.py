@@ -71,7 +71,7 @@ def test_fractional(pool, rank):
 
 def test_unpooling_at_any_size():
     def there_and_back(x):
-        return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+        return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape[2:])
 
     assert_converts(there_and_back, image(2, 8, 10), dynamic=IMAGE, also=[(image(1, 2, 3),), (image(3, 7, 5),)])
 

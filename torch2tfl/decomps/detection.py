@@ -39,7 +39,7 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, classes: Tensor | None 
     size, order = scores.shape[0], scores.sort(descending=True, stable=True)[1]
     if threshold >= 1 or same(size, 0):
         return order
-    # The kernel gets ranks for scores, as it breaks ties anyhow. Boxes without an area overlap nothing, and go round it.
+    # The kernel gets ranks for scores, as it breaks ties anyhow. Boxes without an area overlap nothing, and skip it.
     boxes = tfl.gather(boxes, order, axis=0)
     width, height = (boxes[:, 2:] - boxes[:, :2]).unbind(1)
     proper = (width > 0) & (width * height > 0) & (width * height < float(FLOAT32.max) / 2)
@@ -151,7 +151,7 @@ def roi_pool(x: Tensor, rois: Tensor, scale: float, height: Size, width: Size) -
 def deform_conv2d(x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *numbers: int) -> Tensor:
     stride, padding, dilation, (groups, parts, use_mask) = numbers[:2], numbers[2:4], numbers[4:6], numbers[6:]
     kernel = weight.shape[2:]
-    # Samples are [batch, height, width, kernel row, kernel column, part]. Each part of the channels has its own offsets.
+    # Samples are [batch, height, width, kernel row, kernel column, part]. Each part of the channels has its offsets.
     shifts = offset.unflatten(1, (parts, *kernel, 2)).movedim((1, 2, 3, 4), (6, 4, 5, 3)).unbind(3)
     taps = []
     for axis, size in enumerate(x.shape[2:]):

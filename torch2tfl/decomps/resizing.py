@@ -20,9 +20,7 @@ from torch2tfl.ops.sizes import Size, ceil_div, greatest, known, same, same_shap
 
 aten = torch.ops.aten
 Scale = float | None  # the `scale_factor` of an axis, which then decides the coordinates in place of the sizes
-SMALL_IMAGE = (
-    128  # up to this height plus width, PyTorch's nearest kernel ignores a scale that gives 1 or 2 times the size
-)
+SMALL_IMAGE = 128  # up to this height plus width, PyTorch has another nearest kernel, with rounding of its own
 
 
 def cubic(distance: Tensor, a: float = -0.75) -> Tensor:
