@@ -32,7 +32,7 @@ COMPLEX = {
     "functions": lambda z, w: z.exp() + w.log() + z.sqrt() + z**2 + w**0.3 + z**w + z.sgn() + (1j * z.real).exp(),
     "polar": lambda z, w: torch.polar(z.abs(), w.angle()) * torch.complex(z.imag, w.real).conj(),
     "products": lambda z, w: torch.einsum("ij,ik->jk", z, w) + z.mH @ w,
-    "reductions": lambda z, w: z.sum(0) + w.mean(0) + z.cumsum(1)[-1] + torch.linalg.vector_norm(z, dim=0),
+    "reductions": lambda z, w: z.sum(0) + w.mean(1).sum() + z.cumsum(1)[-1] + torch.linalg.vector_norm(z, dim=0),
     "views": lambda z, w: torch.stack([z, w], -1).flatten(1)[:, None, 1::2].transpose(0, 2).squeeze(1).flip(0),
     "joining": lambda z, w: torch.cat([*z.chunk(2, 1), w.real, torch.nn.functional.pad(w, (1, 2))], 1).roll(1, -1),
     "choices": lambda z, w: torch.where(z.real > 0, z, 0)[:, [2, 0]] + w.masked_fill(z != w, 1j)[:, :2],
@@ -97,15 +97,24 @@ def test_whisper_front_end():
         (31, {"hop_length": 1, "onesided": False}),
     ],
 )
-def test_there_and_back_at_any_length(n, options):
-    options = options | {"window": torch.hann_window(options.get("win_length", n))}
+def test_stft_at_any_length(n, options):
+    window = torch.hann_window(options.get("win_length", n))
+    assert_converts(
+        lambda wave: real(torch.stft(wave, n, window=window, return_complex=True, **options)),
+        torch.randn(2, 4 * n),
+        dynamic=[{0: Dim.AUTO, 1: Dim.AUTO}],
+        also=[(torch.randn(1, 2 * n + 1),), (torch.randn(3, 5 * n + 7),)],
+    )
 
-    def function(wave):
-        spectrum = torch.stft(wave, n, return_complex=True, **options)
-        return real(spectrum), torch.istft(spectrum * spectrum.abs().tanh(), n, **options)
 
-    also = [(torch.randn(1, 2 * n + 1),), (torch.randn(3, 5 * n + 7),)]
-    assert_converts(function, torch.randn(2, 4 * n), dynamic=[{0: Dim.AUTO, 1: Dim.AUTO}], also=also)
+def test_istft_at_any_length():
+    window = torch.hann_window(6)
+    assert_converts(
+        on_complex(lambda z: torch.istft(z, 8, 3, 6, window)),
+        torch.randn(2, 5, 9, 2),
+        dynamic=[{0: Dim.AUTO, 2: Dim.AUTO}],
+        also=[(torch.randn(1, 5, 4, 2),), (torch.randn(3, 5, 30, 2),)],
+    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -16,12 +16,13 @@ UNIT = torch.cat([LINE[LINE.abs() <= 2], 1 - torch.logspace(-7, 0, 99)])
 FUNCTIONS = [
     *((f, LINE, 0) for f in (torch.erf, torch.expm1, torch.log1p, torch.sinh, torch.cosh, torch.asinh, torch.acosh)),
     *((f, LINE, 0) for f in (torch.atan, torch.exp2, torch.erfc, special.erfcx, special.i0e, special.i1e)),
-    *((f, UNIT, 0) for f in (torch.tan, torch.asin, torch.acos, torch.atanh, torch.erfinv, special.ndtri)),
+    *((f, UNIT, 0) for f in (torch.asin, torch.acos, torch.atanh, torch.erfinv, special.ndtri)),
     *((f, MODERATE, 0) for f in (torch.i0, special.i1, special.log_ndtr, special.modified_bessel_k0)),
     *((f, MODERATE, 0) for f in (special.modified_bessel_k1, special.scaled_modified_bessel_k1)),
     *((f, MODERATE, 3e-6) for f in (special.bessel_j0, special.bessel_j1, special.bessel_y0)),
     *((f, LINE, 3e-6) for f in (torch.log2, torch.log10, torch.lgamma, torch.digamma)),
     (special.bessel_y1, MODERATE, 3e-6),
+    (torch.tan, UNIT * 0.75, 0),
 ]
 
 

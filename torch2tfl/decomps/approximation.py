@@ -1,6 +1,7 @@
 """Smooth functions as polynomials, fitted at conversion to what PyTorch computes in float64."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,8 +25,9 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 def fitted(function: Function, x: Tensor, low: float, high: float) -> Tensor:
     """`function(x)` for `low <= x <= high`, to float32's precision of its mean size. It is not called on the ends."""
     centre, radius = (high + low) / 2, (high - low) / 2
+    nodes = chebyshev.chebpts1(32)
     with untraced():
-        series = chebyshev.chebinterpolate(lambda t: function(torch.from_numpy(t * radius + centre)).numpy(), 31)
+        series: Any = chebyshev.chebfit(nodes, function(torch.from_numpy(nodes * radius + centre)).numpy(), 31)
     series = chebyshev.chebtrim(series[: HIGHEST_DEGREE + 1], 3e-8 * np.abs(series).max())
     return polynomial((x - centre) * (1 / radius), chebyshev.cheb2poly(series).tolist())
 

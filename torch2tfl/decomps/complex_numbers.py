@@ -95,8 +95,8 @@ def _partwise(op: Any, *data: int) -> None:
 for _name in """slice select permute expand flip roll repeat cat sum mean cumsum neg index index_select gather diagonal
 diag_embed tril triu unfold reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d""".split():  # noqa: SIM905
     _partwise(getattr(aten, _name), 0)
-for _op in (aten.view.default, aten.as_strided.default):
-    _partwise(_op, 0)
+_partwise(aten.view.default, 0)
+_partwise(aten.as_strided.default, 0)
 for _op in (aten.add, aten.sub, aten.rsub, aten.copy, aten.slice_scatter, aten.select_scatter, aten.fill):
     _partwise(_op, 0, 1)
 for _op in (aten.constant_pad_nd, aten.masked_fill, aten.index_put):

@@ -18,7 +18,7 @@ MOST_DIFFERENCES = 2**22  # elements held at once; beyond that, distances are su
 def vector_norm(
     x: Tensor,
     order: float = 2,
-    dims: Sequence[int] | None = None,
+    dims: list[int] | None = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,

@@ -44,6 +44,11 @@ def same_batch(*matrices: Tensor) -> list[Tensor]:
     return [x.expand(*batch, *x.shape[-2:]) for x in matrices]
 
 
+def is_vector(b: Tensor, a: Tensor) -> bool:
+    """Whether the right-hand side `b` of equations with the matrices `a` holds vectors."""
+    return b.ndim == 1 or same_shape(b.shape, a.shape[:-1])
+
+
 def _diagonal(a: Tensor) -> Tensor:
     return a.diagonal(0, -2, -1)
 
@@ -136,7 +141,7 @@ def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoin
 
 @register_decomp(aten.linalg_solve_ex.default)
 def solve_ex(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> tuple[Tensor, Tensor]:
-    vector, n = b.ndim == 1 or same_shape(b.shape, a.shape[:-1]), a.shape[-1]
+    vector, n = is_vector(b, a), a.shape[-1]
     a, b = (a, b[..., None] if vector else b) if left else (a.mT, b.mT)
     both, _ = _eliminated(torch.cat(same_batch(a, b), -1), n)
     x = solve_triangular(both.narrow(-1, 0, n), both.narrow(-1, n, b.shape[-1]), upper=True)

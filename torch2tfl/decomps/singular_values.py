@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.elementary import TINY
-from torch2tfl.decomps.linalg import identity
+from torch2tfl.decomps.linalg import identity, is_vector
 from torch2tfl.decomps.registry import register_decomp
 from torch2tfl.decomps.tracing import regions
+from torch2tfl.errors import Unsupported
 from torch2tfl.ops import tfl
 from torch2tfl.ops.sizes import greatest
 
@@ -92,3 +93,28 @@ def pinv(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = Fal
 @register_decomp(aten.linalg_matrix_rank.atol_rtol_tensor, aten.linalg_matrix_rank.atol_rtol_float)
 def matrix_rank(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
     return _significant(a, _decomposed(_symmetric(a) if hermitian else a)[1], atol, rtol).sum(-1)
+
+
+@register_decomp(aten.linalg_lstsq.default)
+def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> tuple[Tensor, ...]:
+    """The driver decides only which of the results are left empty."""
+    driver, tall, vector = driver or "gelsy", a.shape[-2] > a.shape[-1], is_vector(b, a)
+    if tall and driver in ("gelsd", "gelss"):
+        raise Unsupported(f"The shape of the residuals of '{driver}' depends on the rank. Use 'gels' or 'gelsy'.")
+    rcond, b = 0.0 if driver == "gels" else EPSILON if rcond and rcond < 0 else rcond, b[..., None] if vector else b
+    x, nothing = pinv(a, rtol=rcond) @ b, torch.zeros(0)
+    return (
+        x[..., 0] if vector else x,
+        (a @ x - b).square().sum(-2) if tall and driver == "gels" else nothing,
+        nothing.long() if driver == "gels" else matrix_rank(a, rtol=rcond).expand(x.shape[:-2]),
+        svdvals(a).expand(*x.shape[:-2], -1) if driver in ("gelsd", "gelss") else nothing,
+    )
+
+
+def matrix_sqrth(a: Tensor) -> Tensor:
+    u, values, _ = _decomposed(_symmetric(a))
+    return u * values.sqrt()[..., None, :] @ u.mT
+
+
+if hasattr(aten, "linalg_matrix_sqrth"):  # not in every supported torch
+    register_decomp(aten.linalg_matrix_sqrth.default)(matrix_sqrth)
