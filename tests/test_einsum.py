@@ -72,3 +72,7 @@ def test_distances_between_any_number_of_points(order):
 @pytest.mark.parametrize(("order", "most"), [(1, 2), (2, 3), (torch.inf, 2)])
 def test_norms_are_lean(order, most):
     assert len(assert_converts(lambda x: x.norm(order, 1, keepdim=True), torch.randn(3, 5))) <= most
+
+
+def test_distances_within_a_set():
+    assert_converts(torch.pdist, torch.randn(600, 3))

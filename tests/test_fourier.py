@@ -129,3 +129,25 @@ def test_options():
         )
 
     assert_converts(function, torch.randn(100))
+
+
+def test_rotary_positions():
+    turns = torch.polar(torch.ones(16, 4), torch.randn(16, 4))
+
+    def function(x):
+        pairs = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+        return torch.view_as_real(pairs * turns[: x.shape[1]].view(1, -1, 1, 4)).flatten(3).type_as(x)
+
+    also = [(torch.randn(1, length, 3, 8),) for length in (1, 16)]
+    assert_converts(function, torch.randn(1, 5, 3, 8), dynamic=[{1: Dim("length", max=16)}], also=also)
+
+
+def test_spectral_convolution_with_complex_weights():
+    weight = torch.randn(3, 4, 2, 2, dtype=torch.complex64)
+
+    def function(x):
+        spectrum = torch.zeros(x.shape[0], 4, 8, 5, dtype=torch.complex64)
+        spectrum[:, :, -2:, :2] = torch.einsum("bixy,ioxy->boxy", fft.rfft2(x)[:, :, -2:, :2], weight.conj())
+        return fft.irfft2(spectrum, s=x.shape[-2:])
+
+    assert_converts(function, torch.randn(2, 3, 8, 8))
