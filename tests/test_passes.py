@@ -93,6 +93,50 @@ def test_norm_folds_into_a_1d_convolution():
     assert set(remaining) == {"TRANSPOSE", "RESHAPE", "CONV_2D"}
 
 
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({"kernel_size": 7, "padding": 3}, (1, 4, 9, 8)),
+        ({"kernel_size": 7, "padding": 3}, (1, 4, 2, 3)),
+        ({"kernel_size": 7, "padding": 3, "stride": 2}, (2, 4, 9, 12)),
+        ({"kernel_size": (2, 31), "padding": (0, 30), "dilation": (3, 2)}, (1, 4, 5, 40)),
+        ({"kernel_size": 6}, (1, 4, 8, 7)),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [None, [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]])
+def test_large_depthwise_filter(options, shape, dynamic):
+    network, x = layers(nn.Conv2d(4, 4, groups=4, **options), nn.ReLU()), torch.randn(shape)
+    others = [(torch.randn(*shape[:2], shape[2] + 3, shape[3] + 1),)] if dynamic else []
+    remaining = assert_converts(network, x, also=others, dynamic=dynamic)
+    assert remaining.count("DEPTHWISE_CONV_2D") > 1 or (shape[2:] == (2, 3) and not dynamic)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("padding", [5, 8, 9])
+def test_taps_that_never_reach_the_image(stride, padding):
+    assert_converts(nn.Conv2d(4, 4, (3, 5), stride, (padding, 2), (8, 1)), IMAGE[..., :2])
+
+
+def test_dropped_taps_are_not_stored():
+    layer = nn.Conv2d(32, 32, 3, padding=8, dilation=8)
+    assert len(convert(layer, torch.randn(1, 32, 8, 8))) < layer.weight.nbytes / 4
+
+
+@pytest.mark.parametrize("escapes", [False, True])
+def test_channel_shuffles_go_into_the_weights(escapes):
+    stem, branches = nn.Conv2d(4, 12, 1), [nn.Conv2d(6, 6, 3, padding=1) for _ in range(3)]
+    tail = nn.Sequential(nn.Conv2d(12, 12, 3, 2, 1, groups=12), nn.Conv2d(12, 2, 1))
+
+    def network(x):
+        x = stem(x)
+        for branch in branches:
+            kept, changed = x.chunk(2, 1)
+            x = torch.cat([kept, branch(changed)], 1).view(1, 2, 6, 8, 8).transpose(1, 2).reshape(1, 12, 8, 8)
+        return x if escapes else tail(x)
+
+    assert (assert_converts(network, IMAGE).count("TRANSPOSE") == 2) != escapes
+
+
 def test_wide_concatenation_is_nested():
     assert assert_converts(lambda x: torch.cat([x, -x] * 4, 1), ROWS).count("CONCATENATION") == 3
 

@@ -12,12 +12,13 @@ from torch2tfl.ops.sizes import Size
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_SAME_NAME = """abs acos acosh add amax amin asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor cat
+_SAME_NAME = """
+abs acos acosh add amax amin asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor cat
 ceil cos cosh digamma eq erf erfc exp exp2 expm1 floor fmod gcd ge gt hypot imag isfinite le lgamma log log10 log1p
 log2 lt maximum minimum mul ne neg nextafter pow real reciprocal remainder round rsqrt sign signbit sin sinh sqrt
 squeeze sub tan tanh trunc where"""
 for _name in _SAME_NAME.split():
-    register_decomp(getattr(prims, _name))(lambda *args, _op=getattr(aten, _name): _op(*args))
+    register_decomp(getattr(prims, _name))(getattr(aten, _name))
 
 register_decomp(prims.clone, prims.view_of)(lambda x, **_: x)
 register_decomp(prims.reshape)(lambda x, shape: x.reshape(shape))

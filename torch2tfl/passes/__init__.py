@@ -6,6 +6,7 @@ from torch2tfl.passes import (  # noqa: F401 - importing a module registers its 
     algebra,
     broadcasts,
     delegation,
+    filters,
     movement,
     padding,
     products,
@@ -15,6 +16,7 @@ from torch2tfl.passes import (  # noqa: F401 - importing a module registers its 
 from torch2tfl.passes.concatenation import narrow_concatenations
 from torch2tfl.passes.layout import lay_out
 from torch2tfl.passes.rewriting import Stage, sweep
+from torch2tfl.passes.shuffles import absorb_shuffles
 
 __all__ = ["optimise"]
 
@@ -23,5 +25,6 @@ def optimise(graph: Graph) -> Graph:
     graph = sweep(graph, Stage.SIMPLIFY)
     graph = lay_out(graph)
     graph = sweep(graph, Stage.SIMPLIFY, Stage.FUSE)
+    graph = absorb_shuffles(graph)
     graph = sweep(graph, Stage.DELEGATE)
     return narrow_concatenations(graph)

@@ -16,7 +16,7 @@ from torch2tfl.ops.graph import Constant, Graph, Node, Value
 from torch2tfl.ops.sizes import Size, ceil_div, same, static, symbols_in
 
 Region = Callable[..., Sequence[Tensor]]
-BLOCK = 64  # WHILE copies all that it carries at every step, so a long scan collects its results a block at a time
+BLOCK = 32  # WHILE copies all that it carries at every step, so a long scan collects its results a block at a time
 
 
 def branch(condition: Tensor, then: Region, otherwise: Region) -> list[Tensor]:
