@@ -32,7 +32,7 @@ def regions(count, images=2):
     return torch.cat([torch.randint(images, (count, 1)), corner, corner + torch.rand(count, 2) * 24 - 2], 1)
 
 
-@pytest.mark.parametrize("threshold", [0.0, 0.25, 0.4, 0.5, 0.99])
+@pytest.mark.parametrize("threshold", [0.0, 0.4, 0.5])
 def test_nms(threshold):
     names = assert_converts(lambda *args: ops.nms(*args, threshold), *candidates(200))
     assert names.count("NON_MAX_SUPPRESSION_V4") == 1

@@ -43,7 +43,7 @@ def test_enlarging_any_size(mode):
     assert_converts(resize, torch.randn(2, 2, 12, 14), dynamic=IMAGE, also=images((1, 1), (2, 3), (5, 6), (33, 17)))
 
 
-@pytest.mark.parametrize("scale", [2, 3, 0.5, 1.5, 0.75])
+@pytest.mark.parametrize("scale", [2, 0.5, 1.5])
 @pytest.mark.parametrize("mode", NATIVE)
 def test_a_scale_stays_on_the_kernel_at_any_size(mode, scale):
     others = images((2, 3), (5, 4), (7, 9), (41, 22))

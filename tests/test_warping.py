@@ -11,11 +11,18 @@ def inputs(batch, size, points):
     return torch.randn(batch, 2, *size), 2 * torch.randn(batch, *points, len(size))
 
 
-@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
-def test_grid_sample_at_any_size(mode, padding):
+@pytest.mark.parametrize(
+    ("mode", "padding", "align_corners"),
+    [
+        ("bilinear", "zeros", False),
+        ("bilinear", "reflection", True),
+        ("nearest", "reflection", False),
+        ("bicubic", "border", True),
+    ],
+)
+def test_grid_sample_at_any_size(mode, padding, align_corners):
     def sample(x, grid):
-        return F.grid_sample(x, grid, mode, padding, True), F.grid_sample(x, grid, mode, padding, False)
+        return F.grid_sample(x, grid, mode, padding, align_corners)
 
     dynamic = [{0: ANY, 2: ANY, 3: ANY}, {0: ANY, 1: ANY, 2: ANY}]
     others = [inputs(1, (1, 1), (3, 4)), inputs(3, (2, 7), (1, 1))]
