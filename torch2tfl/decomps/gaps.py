@@ -9,22 +9,37 @@ from torch2tfl.decomps.tracing.symbols import Symbols
 from torch2tfl.decomps.tracing.tracer import NoRule
 from torch2tfl.errors import Unsupported
 
-# Operators that are known not to convert, by packet name.
+
+def _each(names: str, text: str) -> dict[str, str]:
+    return {name if "." in name else f"aten.{name}": text for name in names.split()}
+
+
+# Operators that are known not to convert, by packet name. A composite one stands beside the one that it ends in.
 REASONS: dict[str, str] = {
-    **dict.fromkeys(
-        ("aten._standard_gamma", "aten._sample_dirichlet", "aten.binomial"),
-        "TFLite has no sampler for this distribution.",
-    ),
-    **dict.fromkeys(
-        ("aten._linalg_eigh", "aten.linalg_eig", "aten._linalg_eigvals", "aten._linalg_svd"),
+    **_each("_standard_gamma _sample_dirichlet binomial", "TFLite has no sampler for this distribution."),
+    **_each(
+        "_linalg_eigh linalg_eigh linalg_eig _linalg_eigvals linalg_eigvals _linalg_svd linalg_svd svd",
         "TFLite has no eigensolver, and none made here would give vectors with PyTorch's signs.",
     ),
-    "aten.linalg_polar": "TFLite has no eigensolver.",
-    **dict.fromkeys(
-        ("aten.linalg_ldl_factor_ex", "aten.linalg_ldl_solve"),
+    **_each("linalg_polar", "TFLite has no eigensolver."),
+    **_each(
+        "linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve",
         "LAPACK's pivoting in blocks has no rule, though linalg.solve, lu_factor and cholesky convert.",
     ),
-    "aten.special_airy_ai": "TFLite has no Airy function.",
+    **_each("special_airy_ai", "TFLite has no Airy function."),
+    **_each("coalesce smm sspaddmm hspmm to_sparse _to_sparse sparse_sampled_addmm", "TFLite has no sparse tensors."),
+    **_each("hash_tensor", "It hashes the bits of float64 values, which a file does not have."),
+}
+
+# Operators that convert, but refuse some arguments.
+LIMITS: dict[str, str] = {
+    **_each(
+        "convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
+        "Floats only: TFLite has no convolution of plain integers.",
+    ),
+    **_each("upsample_bilinear2d upsample_bicubic2d", "Floats only: PyTorch interpolates integers in fixed point."),
+    **_each("linalg_lstsq", "The drivers 'gels' and 'gelsy': with others, a shape depends on the rank."),
+    **_each("torchvision.nms", "A threshold from 0 to 1."),
 }
 
 
