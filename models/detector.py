@@ -37,7 +37,7 @@ class Detector(nn.Module):
         return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
 
 
-dynamic_shapes = {"image": {2: Dim.DYNAMIC, 3: Dim.DYNAMIC}}
+dynamic_shapes = {"image": {2: Dim("height"), 3: Dim("width")}}
 
 
 def get_model(classes: int = 3) -> tuple[nn.Module, tuple]:

@@ -63,6 +63,14 @@ def test_branches_of_different_sizes():
     assert_converts(function, X, also=[(-X,)])
 
 
+def test_an_input_as_long_as_two_others():
+    others = [(X[:1], X[:1], X[:2]), (X, X, X.repeat(2, 1))]
+    dynamic = [{0: Dim.DYNAMIC}] * 3
+    assert_converts(
+        lambda a, b, c: (torch.cat([a, b]) + c).flatten(), X, X[:2], torch.ones(5, 4), also=others, dynamic=dynamic
+    )
+
+
 def test_branch_on_a_dynamic_size():
     def function(x):
         return torch.cond(x.shape[0] > 4, torch.sin, torch.cos, (x,))

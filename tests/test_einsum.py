@@ -48,8 +48,7 @@ def test_cheap_order():
     assert_same(runner(content)(x, y, z), [x @ (y @ z)], 1e-3)
 
 
-def test_dynamic_sizes(monkeypatch):
-    monkeypatch.setattr(torch.backends.opt_einsum, "is_available", lambda: False)  # its planner fixes every size
+def test_dynamic_sizes():
     b, q, shapes = Dim("b"), Dim("q"), "bqhd,bqhd"
     assert_converts(
         lambda x, y: (torch.einsum("bqhd,bkhd,bkhe->bqhe", x, y, y), torch.tensordot(x, y, ([1, 3], [1, 3]))),

@@ -117,6 +117,17 @@ def test_istft_at_any_length():
     )
 
 
+def test_round_trip_of_any_signal():
+    window = torch.hann_window(512)
+
+    def function(wave):
+        spectrum = torch.stft(wave, 512, 160, window=window, return_complex=True)
+        return torch.istft(spectrum * spectrum.abs().tanh(), 512, 160, window=window)
+
+    others = [(torch.randn(1, 1025),), (torch.randn(3, 2567),)]
+    assert_converts(function, torch.randn(2, 2048), dynamic=[{0: Dim.AUTO, 1: Dim.AUTO}], also=others)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_options():
     def function(wave):

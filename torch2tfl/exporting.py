@@ -1,4 +1,4 @@
-"""The call of torch.export, and what it learns about sizes. Export's private parts are used here and nowhere else."""
+"""The call of torch.export, and what it learns about sizes. It uses export's private parts."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuardPythonPrin
 from torch2tfl.borrowing import borrowed
 from torch2tfl.diagnosis import in_model_code, locate
 from torch2tfl.errors import Problem
-from torch2tfl.exporting_boxes import batched_nms_whole
+from torch2tfl.stand_ins import operators_whole
 
 aten = torch.ops.aten
 NOWHERE = Problem("", "")
@@ -45,8 +45,7 @@ def export(
     """The program, and the tensor attributes that `forward` assigned although they are not buffers."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(borrowed(module))
-        stack.enter_context(_recurrent_layers_whole())
-        stack.enter_context(batched_nms_whole())
+        stack.enter_context(operators_whole())
         caught = stack.enter_context(_quiet())
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))
@@ -153,26 +152,3 @@ def _guard_origins(module: torch.nn.Module) -> contextlib.AbstractContextManager
         return dataclasses.replace(original(env, *args, **kwargs), maybe_user_loc=origin)
 
     return mock.patch.object(ShapeEnv, "_get_sloc", with_origin)
-
-
-@contextlib.contextmanager
-def _recurrent_layers_whole() -> Iterator[None]:
-    """Export finds a recurrent layer's output shape by unrolling it, which is slow and fixes the length."""
-    operators = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-    keys = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
-    with contextlib.ExitStack() as stack:
-        for operator in operators:
-            stack.callback(operator._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(operator.py_kernels, dict.fromkeys(keys, _recurrent_shapes)))
-            operator._dispatch_cache.clear()
-        yield
-
-
-def _recurrent_shapes(x: torch.Tensor, state: Any, *options: Any) -> tuple[torch.Tensor, ...]:
-    *_, bidirectional, batch_first = options
-    states = [state] if isinstance(state, torch.Tensor) else state
-    steps = x.transpose(0, 1) if batch_first else x
-    for part in states:
-        torch._check(part.shape[1] == steps.shape[1], lambda: "the state's batch size is not the input's")
-    output = x.new_empty(*steps.shape[:2], states[0].shape[2] * (2 if bidirectional else 1))
-    return output.transpose(0, 1) if batch_first else output, *(part.new_empty(part.shape) for part in states)
