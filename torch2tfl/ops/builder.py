@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -14,6 +15,7 @@ from torch2tfl.ops.sizes import expression, simplified, static
 if TYPE_CHECKING:
     from torch2tfl.ops.declare import Op
 
+SLAB = 2**18  # elements
 _CURRENT: ContextVar[Builder] = ContextVar("builder")
 
 # Given a node that is about to be added, its replacement: a value, one for each output, or None to keep the node.
@@ -113,9 +115,21 @@ def _folded(node: Node) -> list[Value] | None:
         return None
 
     def recipe(position: int) -> Callable[[], Any]:
+        if node.op.layout.name == "ELEMENTWISE" and math.prod(node.out.shape) > SLAB:
+            return lambda: _slab_by_slab(node)
         return lambda: node.op.run([x and x.tensor() for x in node.inputs], node.attrs)[position]
 
     return [Constant.derived(x.shape, x.dtype, recipe(i), sources) for i, x in enumerate(node.outputs)]
+
+
+def _slab_by_slab(node: Node) -> torch.Tensor:
+    """In one piece, the result would lie in memory as its input does, and need a second copy to be written."""
+    result = torch.empty(node.out.shape, dtype=node.out.dtype)
+    rows = max(SLAB * len(result) // result.numel(), 1)
+    operands = [x.tensor().expand(result.shape).split(rows) for x in node.inputs]
+    for slab, *parts in zip(result.split(rows), *operands, strict=True):
+        slab.copy_(node.op.run(parts, node.attrs)[0])
+    return result
 
 
 def _simplified(thing: Any) -> Any:
