@@ -1,0 +1,1 @@
+"""Speed, memory and size, as ratios within one run. See docs/performance.md."""
