@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from torch2tfl.errors import ConversionError
     from torch2tfl.model import load
     from torch2tfl.pipeline import convert, verify
+    from torch2tfl.quantize import Quantization
 
-__all__ = ["ConversionError", "convert", "load", "register_decomp", "verify"]
+__all__ = ["ConversionError", "Quantization", "convert", "load", "register_decomp", "verify"]
 
 _HOMES = {
     "ConversionError": "errors",
+    "Quantization": "quantize",
     "convert": "pipeline",
     "load": "model",
     "register_decomp": "decomps",

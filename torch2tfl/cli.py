@@ -12,6 +12,7 @@ import click
 
 from torch2tfl import console
 from torch2tfl.errors import ConversionError
+from torch2tfl.quantize.options import BOUNDARIES, MODES, Quantization
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES, WEIGHT_SUFFIXES, WrongUsage, parse_arguments
 from torch2tfl.verify import Report, Settings
 
@@ -96,6 +97,25 @@ _verify_options = _options(
     click.option("--rtol", type=float, help="Relative tolerance, in place of the scaled default."),
     click.option("--atol", type=float, help="Absolute tolerance, in place of the scaled default."),
 )
+_calibration_option = click.option(
+    "--calibration",
+    type=click.Path(exists=True, path_type=Path),
+    help="Real inputs, as an .npz file or a folder of them, in place of the model file's get_calibration().",
+)
+_quantize_options = _options(
+    click.option("--quantize", type=click.Choice(MODES), help="int8 and int16x8 need calibration data."),
+    _calibration_option,
+    click.option("--min-snr", type=float, metavar="DB", help="An error budget: sensitive layers keep more precision."),
+    click.option(
+        "--layers",
+        multiple=True,
+        metavar="PATTERN=MODE",
+        help="Another mode, or float, for the modules that a glob matches: 'head=float'. The last match wins.",
+    ),
+    click.option("--boundary", type=click.Choice(list(BOUNDARIES)), help="The dtype of float inputs and outputs."),
+    click.option("--block-size", type=int, help="How many 4-bit weights share a scale.  [default: 32]"),
+    click.option("--integer-only", is_flag=True, default=None, help="Refuse to leave any operator in float."),
+)
 _output_options = _options(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output."),
     click.option("--verbose", "-v", is_flag=True, help="Show details, and a failure's traceback."),
@@ -112,16 +132,20 @@ def main() -> None:
 @click.argument("model")
 @click.argument("out", metavar="OUT.tflite", type=click.Path(readable=False))
 @_model_options
+@_quantize_options
 @click.option("--no-verify", is_flag=True, help="Write the file without running it.")
 @_verify_options
 @_output_options
-def convert(out: str, no_verify: bool, as_json: bool, verbose: bool, **options: Any) -> int:
+def convert(out: str, calibration: Path | None, no_verify: bool, as_json: bool, verbose: bool, **options: Any) -> int:
     """Convert MODEL, verify the result, then write it."""
+    quantization = _take_quantization(options)
+    if calibration and not quantization:
+        raise WrongUsage("--calibration has no effect without --quantize")
     settings = _take_settings(options)
     if no_verify and settings != Settings():
         raise WrongUsage("--trials, --seed, --rtol and --atol have no effect with --no-verify")
     arguments = parse_arguments(**options)
-    path = _output_path(out, arguments.files)
+    path = _output_path(out, [*arguments.files, *([calibration] if calibration else [])])
     with console.working() as on_stage:
         from torch2tfl.pipeline import run_conversion
         from torch2tfl.sources.inputs import require_examples
@@ -134,6 +158,8 @@ def convert(out: str, no_verify: bool, as_json: bool, verbose: bool, **options: 
             source.args,
             source.kwargs,
             dynamic_shapes=source.dynamic_shapes,
+            quantization=quantization,
+            calibration=_calibration(calibration, source) if quantization else None,
             verification=None if no_verify else settings,
             on_stage=on_stage,
         )
@@ -144,9 +170,13 @@ def convert(out: str, no_verify: bool, as_json: bool, verbose: bool, **options: 
         name: {side: [*map(dataclasses.asdict, getattr(signature, side))] for side in ("inputs", "outputs")}
         for name, signature in conversion.model.signatures.items()
     }
+    result["quantization"] = conversion.quantization and dataclasses.asdict(conversion.quantization)
     if verbose:
         result |= {"seconds": conversion.seconds, "lowerings": dict(conversion.lowerings.most_common())}
-    return _finish(result, as_json)
+    status = _finish(result, as_json)
+    if conversion.quantization and not as_json:
+        console.print_lines([conversion.quantization.heading(result["bytes"]), *conversion.quantization.lines(verbose)])
+    return status
 
 
 @main.command(epilog=MODEL_HELP)
@@ -154,21 +184,27 @@ def convert(out: str, no_verify: bool, as_json: bool, verbose: bool, **options: 
 @click.argument("file", metavar="FILE.tflite", type=_FILE)
 @_model_options
 @_verify_options
+@_calibration_option
+@click.option("--min-snr", type=float, metavar="DB", help="The signal-to-noise ratio that a quantized file must have.")
 @_output_options
-def verify(file: Path, as_json: bool, verbose: bool, **options: Any) -> int:
+def verify(file: Path, calibration: Path | None, as_json: bool, verbose: bool, **options: Any) -> int:
     """Run a .tflite file and compare it with MODEL."""
     settings = _take_settings(options)
     arguments = parse_arguments(**options)
     with console.working() as on_stage:
         from torch2tfl import pipeline
         from torch2tfl.model import load
+        from torch2tfl.runtime import quantized_types
         from torch2tfl.sources.loading import load_source
 
         # The file first: a damaged one should not wait for a download.
         converted = load(file)
         source = load_source(arguments)
         on_stage("verify")
-        report = pipeline.verify(source.model, converted, source.args, source.kwargs, **dataclasses.asdict(settings))
+        data = _calibration(calibration, source) if calibration or any(quantized_types(file)) else None
+        report = pipeline.verify(
+            source.model, converted, source.args, source.kwargs, calibration=data, **dataclasses.asdict(settings)
+        )
     return _finish(_result(file, report, source.notices), as_json)
 
 
@@ -196,9 +232,32 @@ def ops(pattern: str, as_json: bool, verbose: bool) -> int:
 
 def _take_settings(options: dict[str, Any]) -> Settings:
     try:
-        return Settings(**{field.name: options.pop(field.name) for field in dataclasses.fields(Settings)})
+        return Settings(**{field.name: options.pop(field.name, None) for field in dataclasses.fields(Settings)})
     except ConversionError as error:
-        raise WrongUsage(f"--{error}") from None
+        raise WrongUsage(f"--{str(error).replace('_', '-', 1)}") from None
+
+
+def _take_quantization(options: dict[str, Any]) -> Quantization | None:
+    mode = options.pop("quantize")
+    given = {name: options.pop(name) for name in ("min_snr", "layers", "boundary", "block_size", "integer_only")}
+    given = {name: value for name, value in given.items() if value not in (None, ())}
+    if mode is None:
+        if given:
+            raise WrongUsage(f"--{next(iter(given)).replace('_', '-')} has no effect without --quantize")
+        return None
+    if wrong := [text for text in given.get("layers", ()) if "=" not in text]:
+        raise WrongUsage(f"--layers takes PATTERN=MODE, such as 'head=float', not '{wrong[0]}'")
+    given["layers"] = dict(text.rsplit("=", 1) for text in given.get("layers", ()))
+    try:
+        return Quantization(mode, **given)
+    except ConversionError as error:
+        raise WrongUsage(str(error)) from None
+
+
+def _calibration(path: Path | None, source: Any) -> Any:
+    from torch2tfl.sources.calibration import ArrayFiles, from_function
+
+    return ArrayFiles(path) if path else source.get_calibration and from_function(source.get_calibration)
 
 
 def _output_path(text: str, sources: list[Path]) -> Path:

@@ -82,6 +82,12 @@ def print_result(result: Document) -> None:
         print_table([("", "lowering", "uses"), *(("", name, str(n)) for name, n in result["lowerings"].items())])
 
 
+def print_lines(lines: Iterable[str]) -> None:
+    click.echo()
+    for line in lines:
+        click.echo(_printable(f"  {line}"))
+
+
 def print_table(table: Iterable[Sequence[str]]) -> None:
     """Aligned columns that are never cut or wrapped, so that grep finds whole names."""
     rows = [[_printable(cell) for cell in row] for row in table]
@@ -101,15 +107,19 @@ def _verdict(result: Document) -> str:
 
 def _print_report(report: Document) -> None:
     rows = [["", "output", "result", "max abs error", "max rel error", "SNR (dB)"]]
+    quantized = report["min_snr_db"] is not None
+    rows[0] += ["top-1 agreement"] * quantized
     for output in report["outputs"]:
         figures = [output[key] for key in ("max_abs_error", "max_rel_error", "snr_db")]
         blank = "exact" if figures[0] == 0 else "-"
         rows.append(["", output["name"], output["status"], *(blank if x is None else f"{x:.3g}" for x in figures)])
+        rows[-1] += ["-" if output["agreement"] is None else f"{output['agreement']:.1%}"] * quantized
     if report["outputs"]:
         click.echo()
         print_table(rows)
     tried = "; ".join(" ".join(f"{name}={size}" for name, size in sizes.items()) for sizes in report["sizes"])
-    for line in ([f"sizes tried: {tried}"] if tried else []) + report["failures"]:
+    judged = [f"judged as quantized: {report['min_snr_db']:g} dB or more passes"] if quantized else []
+    for line in judged + ([f"sizes tried: {tried}"] if tried else []) + report["failures"]:
         click.echo(_printable(f"\n  {line}"))
 
 

@@ -30,6 +30,14 @@ class TensorSpec:
     dtype: str
 
 
+@dataclass(frozen=True)
+class QuantizedSpec(TensorSpec):
+    """Integers that stand for (integer - zero_point) * scale. A call from Python takes and returns the floats."""
+
+    scale: float
+    zero_point: int
+
+
 class OwnedFile:
     """A temporary file that lives as long as this object, and the interpreter that calls share."""
 
@@ -79,7 +87,8 @@ class Signature:
         self._refuse_other_dtypes()
         arrays = {spec.name: _array(inputs[spec.name], spec) for spec in self.inputs}
         self._interface.sizes_of({name: array.shape for name, array in arrays.items()})
-        return {name: torch.from_numpy(np.asarray(x)) for name, x in session.run(self._entry, arrays).items()}
+        results = session.run(self._entry, arrays)
+        return {spec.name: _tensor(results[spec.name], spec) for spec in self.outputs}
 
     def _refuse_other_dtypes(self) -> None:
         for spec in self.inputs + self.outputs:
@@ -94,7 +103,8 @@ class Signature:
         for leaf in tree.tensors:
             named = tuple(str(axis) if isinstance(axis, Axis) else axis for axis in leaf.shape)
             port = by_name[leaf.name]
-            specs.append(TensorSpec(leaf.name, named if self._recorded else port.shape, port.dtype))
+            plain = leaf.name, named if self._recorded else port.shape, port.dtype
+            specs.append(QuantizedSpec(*plain, port.scale, port.zero_point) if port.scale else TensorSpec(*plain))
         return specs
 
 
@@ -103,6 +113,7 @@ class Model:
 
     def __init__(self, file: OwnedFile, output_spec: nesting.Spec | None = None) -> None:
         self._file, self._output_spec = file, output_spec
+        self.summary: str | None = None  # of its quantization, for a model that `convert` has just made
 
     @functools.cached_property
     def signatures(self) -> dict[str, Signature]:
@@ -186,7 +197,7 @@ def _plain_interface(entry: runtime.Entry) -> Interface:
     for port in entry.inputs:
         shape = [Axis(f"{port.name}_dim{i}") if n is None else n for i, n in enumerate(port.shape)]
         sizes += [Size(a.size, 1, None, n) for a, n in zip(shape, port.example, strict=True) if isinstance(a, Axis)]
-        inputs.append(Tree("tensor", port.name, port.dtype, tuple(shape)))
+        inputs.append(Tree("tensor", port.name, "float32" if port.scale else port.dtype, tuple(shape)))
     leaves = tuple(Tree("tensor", port.name, port.dtype, port.shape) for port in entry.outputs)
     if len(leaves) == 1:
         outputs = leaves[0]
@@ -198,6 +209,11 @@ def _plain_interface(entry: runtime.Entry) -> Interface:
     return Interface(names, Tree("dict", keys=names, children=tuple(inputs)), outputs, tuple(sizes))
 
 
+def _tensor(array: np.ndarray, spec: TensorSpec) -> torch.Tensor:
+    x = torch.from_numpy(np.asarray(array))
+    return (x.float() - spec.zero_point) * spec.scale if isinstance(spec, QuantizedSpec) else x
+
+
 def _array(value: Any, spec: TensorSpec) -> np.ndarray:
     """The value in the file's dtype, where that loses nothing but float precision."""
     if isinstance(value, torch.Tensor):
@@ -205,6 +221,11 @@ def _array(value: Any, spec: TensorSpec) -> np.ndarray:
     if not isinstance(value, np.ndarray | np.generic):
         raise ConversionError(f"input {spec.name} must be a tensor or a NumPy array, not {type(value).__name__}")
     wanted = np.dtype(spec.dtype)
+    if isinstance(spec, QuantizedSpec) and value.dtype.kind == "f":
+        if np.isnan(value).any():
+            raise ConversionError(f"input {spec.name} holds NaN, which the file's {spec.dtype} cannot stand for")
+        steps = np.rint(value.astype(np.float32) / np.float32(spec.scale)) + spec.zero_point
+        value = steps.clip(np.iinfo(wanted).min, np.iinfo(wanted).max).astype(wanted)
     if value.dtype.kind.replace("u", "i") != wanted.kind.replace("u", "i"):
         raise ConversionError(f"input {spec.name} is {value.dtype}, but the file takes {spec.dtype}")
     array = np.asarray(value, wanted, order="C")

@@ -29,6 +29,8 @@ class Port:
     shape: tuple[int | None, ...]
     example: tuple[int, ...]
     index: int
+    scale: float = 0.0  # of quantized integers
+    zero_point: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,20 @@ def read(path: Path) -> tuple[dict[str, Entry], bytes | None]:
             return _entries(model), _record(model, data)
         except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
             raise ConversionError(f"the file is damaged ({type(error).__name__}: {error})") from None
+
+
+def quantized_types(path: Path) -> tuple[set[str], set[str]]:
+    """The dtypes of the file's quantized constants, and of its quantized activations."""
+    found: tuple[set[str], set[str]] = set(), set()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        model = tflite.Model.GetRootAs(data)
+        for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
+            for tensor in map(graph.Tensors, range(graph.TensorsLength())):
+                if (dtype := _DTYPES.get(tensor.Type())) in ("float16", "int4", "int8", "uint8", "int16"):
+                    numbers, buffer = tensor.Quantization(), model.Buffers(tensor.Buffer())
+                    if dtype in ("float16", "int4") or (numbers and numbers.ScaleLength()):
+                        found[not (buffer.DataLength() or buffer.Size())].add(dtype)
+    return found
 
 
 class Session:
@@ -107,7 +123,10 @@ def _port(graph: Any, index: int, name: bytes | None) -> Port:
     example = tuple(map(tensor.Shape, range(tensor.ShapeLength())))
     declared = tuple(map(tensor.ShapeSignature, range(tensor.ShapeSignatureLength()))) or example
     text = (name or tensor.Name() or b"tensor_%d" % index).decode()
-    return Port(text, _DTYPES[tensor.Type()], tuple(None if n < 0 else n for n in declared), example, index)
+    shape, numbers = tuple(None if n < 0 else n for n in declared), tensor.Quantization()
+    is_quantized = numbers and numbers.ScaleLength() == 1 and "int" in _DTYPES[tensor.Type()]
+    encoding = (numbers.Scale(0), numbers.ZeroPoint(0)) if is_quantized else ()
+    return Port(text, _DTYPES[tensor.Type()], shape, example, index, *encoding)
 
 
 def _ordered(ports: list[Port], graph_order: list[int]) -> list[Port]:

@@ -45,6 +45,31 @@ class Layout(enum.Enum):
     LAST_AXIS = enum.auto()  # any order will do that keeps the last axis of the first input last
 
 
+class Scale(enum.Enum):
+    """How the encoding of an integer kernel's result is tied to those of its data."""
+
+    FREE = enum.auto()
+    KEPT = enum.auto()  # all are the same
+    PICKED = enum.auto()  # the same, and as elements are only chosen, the data needs no more range than the result
+    SUM = enum.auto()  # free, but not far finer than any input's
+    PRODUCT = enum.auto()  # free, but not far finer than the product of the inputs'
+    FIXED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Integer:
+    """An operator's role in quantization: it has integer kernels, of these versions."""
+
+    scale: Scale
+    int8: int = 2
+    int16: int | None = 3  # None if there is no such kernel
+    fixed: tuple[float, int] = (1.0, 0)  # the int8 result's scale and zero point; for int16, 1 / 32768 and 0
+    channels: int | None = None  # for a layer with a `filter`, the axis of it that runs over the result's channels
+    hybrid: int | None = None  # the version of the kernel that takes floats with an 8-bit filter
+    heavy: bool = False  # it is worth converting floats to integers for
+    coarse: bool = False  # its small values matter as much as its large ones, so use it only if integers are demanded
+
+
 def broadcasting(node: Node) -> Type:
     return broadcast_shapes(*(x.shape for x in node.inputs)), node.inputs[-1].dtype
 
@@ -74,6 +99,7 @@ class Op:
     options: Callable[[Node], Options] | None = None
     version: Callable[[Node], int] = lambda node: 1
     random: bool = False
+    integer: Integer | None = None
 
     def __post_init__(self) -> None:
         self.name = self.kernel.__name__
@@ -107,6 +133,13 @@ class Op:
             for position, x in enumerate(inputs)
             if x is not None and (self.variadic or self.tensors[position] not in self.indices)
         ]
+
+    def version_in_file(self, node: Node) -> int:
+        data = [node.inputs[position] for position in self.data(node.inputs)]
+        if not self.integer or not any(x.encoding for x in data):
+            return self.version(node)
+        kernels = {torch.int8: self.integer.int8, torch.int16: self.integer.int16, torch.float32: self.integer.hybrid}
+        return max(self.version(node), kernels[data[0].dtype] or 1)
 
     @functools.cached_property
     def custom_op(self) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tflite import BuiltinOperator as Code
 
-from torch2tfl.ops.declare import Layout, Op, Options, Type, activate, broadcasting, fused, op
+from torch2tfl.ops.declare import Integer, Layout, Op, Options, Scale, Type, activate, broadcasting, fused, op
 from torch2tfl.ops.dtypes import ANY, BOOL, FLOAT, INT32, INT64, NUMBER
 from torch2tfl.ops.graph import Node
 from torch2tfl.ops.lazy import torch
@@ -42,17 +42,33 @@ def _arithmetic(table: str, **fields: Any) -> Callable[[Node], Options]:
     return lambda node: (table, fused(node) | fields)
 
 
-@_binary(Code.ADD, NUMBER, 6, options=_arithmetic("AddOptions", PotScaleInt16=False), version=_version(4))
+@_binary(
+    Code.ADD,
+    NUMBER,
+    6,
+    options=_arithmetic("AddOptions", PotScaleInt16=False),
+    version=_version(4),
+    integer=Integer(Scale.SUM),
+)
 def add(x: Tensor, y: Tensor, *, activation: str = "NONE") -> Tensor:
     return activate(x + y, activation)
 
 
-@_binary(Code.SUB, NUMBER, 5, options=_arithmetic("SubOptions", PotScaleInt16=False), version=_version(4, 3))
+@_binary(
+    Code.SUB,
+    NUMBER,
+    5,
+    options=_arithmetic("SubOptions", PotScaleInt16=False),
+    version=_version(4, 3),
+    integer=Integer(Scale.SUM, 2, 5),
+)
 def sub(x: Tensor, y: Tensor, *, activation: str = "NONE") -> Tensor:
     return activate(x - y, activation)
 
 
-@_binary(Code.MUL, NUMBER, 6, options=_arithmetic("MulOptions"), version=_version(5))
+@_binary(
+    Code.MUL, NUMBER, 6, options=_arithmetic("MulOptions"), version=_version(5), integer=Integer(Scale.PRODUCT, 3, 4)
+)
 def mul(x: Tensor, y: Tensor, *, activation: str = "NONE") -> Tensor:
     return activate(x * y, activation)
 
@@ -80,17 +96,17 @@ def pow(x: Tensor, y: Tensor) -> Tensor:
     return x**y
 
 
-@_binary(Code.MAXIMUM, NUMBER, 5, version=_version(broadcast_5d=3))
+@_binary(Code.MAXIMUM, NUMBER, 5, version=_version(broadcast_5d=3), integer=Integer(Scale.PICKED, 2, 4))
 def maximum(x: Tensor, y: Tensor) -> Tensor:
     return torch.maximum(x, y)
 
 
-@_binary(Code.MINIMUM, NUMBER, 5, version=_version(broadcast_5d=3))
+@_binary(Code.MINIMUM, NUMBER, 5, version=_version(broadcast_5d=3), integer=Integer(Scale.PICKED, 2, 4))
 def minimum(x: Tensor, y: Tensor) -> Tensor:
     return torch.minimum(x, y)
 
 
-@_binary(Code.SQUARED_DIFFERENCE, FLOAT)
+@_binary(Code.SQUARED_DIFFERENCE, FLOAT, integer=Integer(Scale.FREE, 2, None, coarse=True))
 def squared_difference(x: Tensor, y: Tensor) -> Tensor:
     return (x - y).square()
 
@@ -100,7 +116,7 @@ def atan2(x: Tensor, y: Tensor) -> Tensor:
     return torch.atan2(x, y)
 
 
-@_binary(Code.PRELU, FLOAT)
+@_binary(Code.PRELU, FLOAT, integer=Integer(Scale.FREE, 1, None))
 def prelu(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(x >= 0, x, x * y)
 
@@ -155,7 +171,7 @@ def bitwise_and(x: Tensor, y: Tensor) -> Tensor:
     return x & y
 
 
-@_binary(Code.SELECT_V2, NUMBER | BOOL, indices=("condition",))
+@_binary(Code.SELECT_V2, NUMBER | BOOL, indices=("condition",), integer=Integer(Scale.PICKED, 1, 1))
 def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return torch.where(condition, x, y)
 
@@ -170,7 +186,9 @@ def logical_not(x: Tensor) -> Tensor:
     return ~x
 
 
-@_unary(Code.ABS, FLOAT | INT32, version=lambda node: 5 if node.x.dtype == torch.int32 else 1)
+@_unary(
+    Code.ABS, FLOAT | INT32, version=lambda node: 5 if node.x.dtype == torch.int32 else 1, integer=Integer(Scale.FREE)
+)
 def abs(x: Tensor) -> Tensor:
     return x.abs()
 
@@ -190,23 +208,23 @@ def square(x: Tensor) -> Tensor:
     return x * x
 
 
-@_unary(Code.SQRT)
+@_unary(Code.SQRT, integer=Integer(Scale.FREE, 2, 2, coarse=True))
 def sqrt(x: Tensor) -> Tensor:
     return x.sqrt()
 
 
-@_unary(Code.RSQRT)
+@_unary(Code.RSQRT, integer=Integer(Scale.FREE, coarse=True))
 def rsqrt(x: Tensor) -> Tensor:
     """Only for positive values: XNNPACK gives NaN for zero."""
     return x.rsqrt()
 
 
-@_unary(Code.EXP)
+@_unary(Code.EXP, integer=Integer(Scale.FREE, 2, 2, coarse=True))
 def exp(x: Tensor) -> Tensor:
     return x.exp()
 
 
-@_unary(Code.LOG)
+@_unary(Code.LOG, integer=Integer(Scale.FREE, 2, 2, coarse=True))
 def log(x: Tensor) -> Tensor:
     return x.log()
 
@@ -236,46 +254,48 @@ def round(x: Tensor) -> Tensor:
     return x.round()
 
 
-@_unary(Code.LOGISTIC)
+@_unary(Code.LOGISTIC, integer=Integer(Scale.FIXED, fixed=(1 / 256, -128)))
 def logistic(x: Tensor) -> Tensor:
     return x.sigmoid()
 
 
-@_unary(Code.TANH)
+@_unary(Code.TANH, integer=Integer(Scale.FIXED, fixed=(1 / 128, 0)))
 def tanh(x: Tensor) -> Tensor:
     return x.tanh()
 
 
-@_unary(Code.RELU)
+@_unary(Code.RELU, integer=Integer(Scale.SUM))
 def relu(x: Tensor) -> Tensor:
     return activate(x, "RELU")
 
 
-@_unary(Code.RELU6)
+@_unary(Code.RELU6, integer=Integer(Scale.SUM))
 def relu6(x: Tensor) -> Tensor:
     return activate(x, "RELU6")
 
 
-@_unary(Code.RELU_N1_TO_1)
+@_unary(Code.RELU_N1_TO_1, integer=Integer(Scale.SUM, 1, None))
 def relu_n1_to_1(x: Tensor) -> Tensor:
     return activate(x, "RELU_N1_TO_1")
 
 
-@_unary(Code.LEAKY_RELU, options=lambda node: ("LeakyReluOptions", {"Alpha": node.alpha}))
+@_unary(
+    Code.LEAKY_RELU, options=lambda node: ("LeakyReluOptions", {"Alpha": node.alpha}), integer=Integer(Scale.SUM, 1, 2)
+)
 def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
     return torch.nn.functional.leaky_relu(x, alpha)
 
 
-@_unary(Code.ELU)
+@_unary(Code.ELU, integer=Integer(Scale.FREE, 1, None))
 def elu(x: Tensor) -> Tensor:
     return torch.nn.functional.elu(x)
 
 
-@_unary(Code.HARD_SWISH)
+@_unary(Code.HARD_SWISH, integer=Integer(Scale.FREE, 1, None))
 def hard_swish(x: Tensor) -> Tensor:
     return torch.nn.functional.hardswish(x)
 
 
-@_unary(Code.GELU, options=lambda node: ("GeluOptions", {"Approximate": node.approximate}))
+@_unary(Code.GELU, options=lambda node: ("GeluOptions", {"Approximate": node.approximate}), integer=Integer(Scale.FREE))
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     return torch.nn.functional.gelu(x, approximate="tanh" if approximate else "none")

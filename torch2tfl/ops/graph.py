@@ -19,16 +19,27 @@ LONGEST_RECIPE = 64  # Recipes remember no intermediate result, so their length 
 LARGEST_GROWTH = 2**18  # Folding may grow a constant up to this many elements, and no further.
 
 
+@dataclass(frozen=True)
+class Encoding:
+    """What the integers of a quantized tensor stand for: (integer - zero_point) * scale."""
+
+    dtype: str  # as the file has it; "int4" is int8 until it is written
+    scale: Any  # a float, a tensor along `axis`, or a float16 constant with a column for each block of a row
+    zero_point: int = 0
+    axis: int = 0
+
+
 class Value:
     """A tensor in a graph: an input, or the result of `node`. What it stands for never changes."""
 
-    __slots__ = ("bounds", "dtype", "node", "shape", "uses")
+    __slots__ = ("bounds", "dtype", "encoding", "node", "shape", "uses")
 
     def __init__(self, shape: Sequence[Size], dtype: torch.dtype, node: Node | None = None) -> None:
         self.shape: Shape = tuple(shape)
         self.dtype = dtype
         self.node = node
         self.uses = 0
+        self.encoding: Any = None  # an Encoding, once the graph is quantized
         self.bounds: tuple[float, float] | None = None  # its least and greatest element, once worked out
 
     @property
@@ -87,7 +98,7 @@ class Constant(Value):
     @property
     def key(self) -> Hashable:
         if self._key is None:
-            by_content = self.numel() <= 64 and self.dtype != torch.bfloat16
+            by_content = self.numel() <= 64 and self.dtype != torch.bfloat16 and not self.encoding
             self._key = (self.shape, self.dtype, self.tensor().numpy().tobytes()) if by_content else id(self)
         return self._key
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tflite import BuiltinOperator as Code
 
-from torch2tfl.ops.declare import Op, op
+from torch2tfl.ops.declare import Integer, Op, Scale, op
 from torch2tfl.ops.dtypes import BOOL, FLOAT, INT32, NUMBER
 from torch2tfl.ops.lazy import torch
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     moves=True,
     options=lambda node: ("GatherOptions", {"Axis": node.axis}),
     version=lambda node: 3 if node.x.dtype == torch.bool else 1,
+    integer=Integer(Scale.PICKED, 2, 4),
 )
 def gather(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
     """The index is int32 or int64, and never negative."""
@@ -37,6 +38,7 @@ def gather(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
     moves=True,
     options=lambda node: ("GatherOptions", {"Axis": node.batch_dims, "BatchDims": node.batch_dims}),
     version=lambda node: 5,
+    integer=Integer(Scale.PICKED, 5, 5),
 )
 def batch_gather(x: Tensor, index: Tensor, *, batch_dims: int) -> Tensor:
     """The first `batch_dims` axes of both are the same. The index has one more, and reads along the next of `x`."""
@@ -50,6 +52,7 @@ def batch_gather(x: Tensor, index: Tensor, *, batch_dims: int) -> Tensor:
     dtypes=NUMBER,
     indices=("index",),
     moves=True,
+    integer=Integer(Scale.PICKED, 1, 3),
 )
 def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     return x[index.long().unbind(-1)]
@@ -104,6 +107,7 @@ def segment_prod(x: Tensor, index: Tensor, *, count: int) -> Tensor:
     dtypes=NUMBER | BOOL,
     indices=("begin",),
     moves=True,
+    integer=Integer(Scale.PICKED, 1, 4),
 )
 def dynamic_update_slice(x: Tensor, update: Tensor, begin: Tensor) -> Tensor:
     """`begin` is int32, with an entry for each axis. It is clamped so that the update fits."""

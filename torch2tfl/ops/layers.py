@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from tflite import BuiltinOperator as Code
-from tflite import Padding
+from tflite import Padding, TensorType
 
-from torch2tfl.ops.declare import Layout, Options, Type, activate, fused, op
+from torch2tfl.ops.declare import Integer, Layout, Options, Scale, Type, activate, fused, op
 from torch2tfl.ops.graph import Node
 from torch2tfl.ops.lazy import torch
 from torch2tfl.ops.sizes import Size, broadcast_shapes, ceil_div, same
@@ -45,9 +45,23 @@ def _sliding(table: str, node: Node, **fields: Any) -> Options:
     return table, fields | fused(node)
 
 
-def _padded_nchw(x: Tensor, window: list[int], stride: list[int], padding: str, value: float = 0.0) -> Tensor:
+def padded_nchw(x: Tensor, window: list[int], stride: list[int], padding: str, value: float = 0.0) -> Tensor:
     rows, columns = map(same_padding, x.shape[1:3], window, stride) if padding == "SAME" else ((0, 0), (0, 0))
     return torch.nn.functional.pad(x.permute(0, 3, 1, 2), (*columns, *rows), value=value)
+
+
+def _sums_in_int32(node: Node) -> bool:
+    """16-bit kernels add up in the dtype of their bias, and only with int32 are they vectorised."""
+    return node.x.dtype == torch.int16 and node.bias is not None and node.bias.dtype == torch.int32
+
+
+def _accumulator(node: Node) -> dict[str, int]:
+    return {"QuantizedBiasType": TensorType.INT32} if _sums_in_int32(node) else {}
+
+
+def _dense_options(node: Node) -> Options:
+    fields = fused(node) | _accumulator(node) | {"KeepNumDims": node.x.ndim != 2}
+    return "FullyConnectedOptions", fields | {"AsymmetricQuantizeInputs": node.x.dtype != node.filter.dtype}
 
 
 def _product(node: Node) -> Type:
@@ -64,8 +78,9 @@ def _resized(node: Node) -> Type:
     result=lambda node: ((*node.x.shape[:-1], node.filter.shape[0]), node.x.dtype),
     max_rank=6,
     layout=Layout.LAST_AXIS,
-    options=lambda node: ("FullyConnectedOptions", fused(node) | {"KeepNumDims": node.x.ndim != 2}),
-    version=lambda node: 5 if node.x.ndim != 2 else 1,
+    options=_dense_options,
+    version=lambda node: 11 if _sums_in_int32(node) else 5 if node.x.ndim != 2 else 1,
+    integer=Integer(Scale.PRODUCT, 4, 7, channels=0, hybrid=12, heavy=True),
 )
 def fully_connected(x: Tensor, filter: Tensor, bias: Tensor | None = None, *, activation: str = "NONE") -> Tensor:
     return activate(torch.nn.functional.linear(x, filter, bias), activation)
@@ -76,6 +91,7 @@ def fully_connected(x: Tensor, filter: Tensor, bias: Tensor | None = None, *, ac
     result=_product,
     max_rank=5,
     options=lambda node: ("BatchMatMulOptions", {"AdjX": node.adj_x, "AdjY": node.adj_y}),
+    integer=Integer(Scale.PRODUCT, heavy=True),
 )
 def batch_matmul(x: Tensor, y: Tensor, *, adj_x: bool = False, adj_y: bool = False) -> Tensor:
     return (x.mT if adj_x else x) @ (y.mT if adj_y else y)
@@ -84,8 +100,9 @@ def batch_matmul(x: Tensor, y: Tensor, *, adj_x: bool = False, adj_y: bool = Fal
 @op(
     Code.CONV_2D,
     result=lambda node: _slid(node, node.filter.shape[0]),
-    options=lambda node: _sliding("Conv2DOptions", node),
-    version=lambda node: 1 if same(node.x.shape[3], node.filter.shape[3]) else 6,
+    options=lambda node: _sliding("Conv2DOptions", node, **_accumulator(node)),
+    version=lambda node: 8 if _sums_in_int32(node) else 1 if same(node.x.shape[3], node.filter.shape[3]) else 6,
+    integer=Integer(Scale.PRODUCT, 3, 4, channels=0, hybrid=5, heavy=True),
 )
 def conv_2d(
     x: Tensor,
@@ -99,7 +116,7 @@ def conv_2d(
 ) -> Tensor:
     """The filter is [out, height, width, in / groups]. The kernel fails without a bias."""
     window = [(size - 1) * gap + 1 for size, gap in zip(filter.shape[1:3], dilation, strict=True)]
-    padded, groups = _padded_nchw(x, window, stride, padding), x.shape[3] // filter.shape[3]
+    padded, groups = padded_nchw(x, window, stride, padding), x.shape[3] // filter.shape[3]
     y = torch.conv2d(padded, filter.permute(0, 3, 1, 2), bias, stride, 0, dilation, groups)
     return activate(y.permute(0, 2, 3, 1), activation)
 
@@ -111,6 +128,7 @@ def conv_2d(
         "DepthwiseConv2DOptions", node, DepthMultiplier=node.filter.shape[3] // node.x.shape[3]
     ),
     version=lambda node: 1 if node.dilation == [1, 1] else 2,
+    integer=Integer(Scale.PRODUCT, 3, 5, channels=3, heavy=True),
 )
 def depthwise_conv_2d(
     x: Tensor,
@@ -133,6 +151,7 @@ def depthwise_conv_2d(
     operands=lambda node: [[node.x.shape[0], *node.size, node.filter.shape[0]], node.filter, node.x, node.bias],
     options=lambda node: _sliding("TransposeConvOptions", node),
     version=lambda node: 3 if node.activation == "NONE" else 4,
+    integer=Integer(Scale.PRODUCT, 3, 3, channels=0, heavy=True),
 )
 def transpose_conv(
     x: Tensor,
@@ -157,11 +176,12 @@ def transpose_conv(
     Code.MAX_POOL_2D,
     result=lambda node: _slid(node, node.x.shape[3]),
     options=lambda node: _sliding("Pool2DOptions", node),
+    integer=Integer(Scale.PICKED),
 )
 def max_pool_2d(
     x: Tensor, *, window: list[int], stride: list[int], padding: str = "VALID", activation: str = "NONE"
 ) -> Tensor:
-    y = torch.max_pool2d(_padded_nchw(x, window, stride, padding, -torch.inf), window, stride)
+    y = torch.max_pool2d(padded_nchw(x, window, stride, padding, -torch.inf), window, stride)
     return activate(y.permute(0, 2, 3, 1), activation)
 
 
@@ -169,13 +189,14 @@ def max_pool_2d(
     Code.AVERAGE_POOL_2D,
     result=lambda node: _slid(node, node.x.shape[3]),
     options=lambda node: _sliding("Pool2DOptions", node),
+    integer=Integer(Scale.KEPT),
 )
 def average_pool_2d(
     x: Tensor, *, window: list[int], stride: list[int], padding: str = "VALID", activation: str = "NONE"
 ) -> Tensor:
     """Padding is left out of the divisor."""
     total, share = (
-        torch.nn.functional.avg_pool2d(_padded_nchw(y, window, stride, padding), window, stride)
+        torch.nn.functional.avg_pool2d(padded_nchw(y, window, stride, padding), window, stride)
         for y in (x, torch.ones_like(x))
     )
     return activate((total / share).permute(0, 2, 3, 1), activation)
@@ -190,6 +211,7 @@ def average_pool_2d(
         {"AlignCorners": node.align_corners, "HalfPixelCenters": not node.align_corners},
     ),
     version=lambda node: 1 if node.align_corners else 3,
+    integer=Integer(Scale.KEPT, 2, 4),
 )
 def resize_bilinear(x: Tensor, *, size: list[int], align_corners: bool) -> Tensor:
     y = torch.nn.functional.interpolate(x.permute(0, 3, 1, 2), size, mode="bilinear", align_corners=align_corners)
@@ -203,6 +225,7 @@ def resize_bilinear(x: Tensor, *, size: list[int], align_corners: bool) -> Tenso
     operands=lambda node: [node.x, node.size],
     options=lambda node: ("ResizeNearestNeighborOptions", {"HalfPixelCenters": node.half_pixel_centers}),
     version=lambda node: 3 if node.half_pixel_centers else 1,
+    integer=Integer(Scale.PICKED, 2, 4),
 )
 def resize_nearest_neighbor(x: Tensor, *, size: list[int], half_pixel_centers: bool = False) -> Tensor:
     mode = "nearest-exact" if half_pixel_centers else "nearest"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tflite import BuiltinOperator as Code
 from tflite import MirrorPadMode
 
-from torch2tfl.ops.declare import Layout, Options, Type, op
+from torch2tfl.ops.declare import Integer, Layout, Options, Scale, Type, op
 from torch2tfl.ops.dtypes import ANY, BOOL, NUMBER
 from torch2tfl.ops.graph import Node
 from torch2tfl.ops.lazy import torch
@@ -68,7 +68,15 @@ def _strided_options(node: Node) -> Options:
     return "StridedSliceOptions", {"EndMask": sum(flag << axis for axis, flag in enumerate(to_the_end))}
 
 
-@op(Code.RESHAPE, result=_shaped, dtypes=ANY, max_rank=64, moves=True, operands=_reshape_operands)
+@op(
+    Code.RESHAPE,
+    result=_shaped,
+    dtypes=ANY,
+    max_rank=64,
+    moves=True,
+    operands=_reshape_operands,
+    integer=Integer(Scale.PICKED, 1, 1),
+)
 def reshape(x: Tensor, *, shape: list[int]) -> Tensor:
     return x.reshape(shape)
 
@@ -81,6 +89,7 @@ def reshape(x: Tensor, *, shape: list[int]) -> Tensor:
     moves=True,
     operands=lambda node: [node.x, node.perm],
     version=lambda node: {6: 6, 5: 4}.get(node.x.ndim, {torch.bool: 3, torch.int16: 5}.get(node.x.dtype, 1)),
+    integer=Integer(Scale.PICKED, 2, 5),
 )
 def transpose(x: Tensor, *, perm: list[int]) -> Tensor:
     return x.permute(perm)
@@ -96,6 +105,7 @@ def transpose(x: Tensor, *, perm: list[int]) -> Tensor:
     moves=True,
     operands=lambda node: [node.x, node.begin, node.size],
     version=lambda node: 5 if node.x.ndim > 4 else 1,
+    integer=Integer(Scale.PICKED, 2, 4),
 )
 def slice(x: Tensor, *, begin: list[int], size: list[int]) -> Tensor:
     return x[tuple(builtins.slice(start, start + length) for start, length in zip(begin, size, strict=True))]
@@ -115,6 +125,7 @@ def slice(x: Tensor, *, begin: list[int], size: list[int]) -> Tensor:
     operands=_strided_operands,
     options=_strided_options,
     version=lambda node: 4 if node.x.ndim > 4 else 3 if node.x.dtype == torch.bool else 1,
+    integer=Integer(Scale.PICKED, 2, 2),
 )
 def strided_slice(x: Tensor, *, begin: list[int], end: list[int], strides: list[int]) -> Tensor:
     """Strides are positive, and 0 <= begin <= end <= size."""
@@ -129,6 +140,7 @@ def strided_slice(x: Tensor, *, begin: list[int], end: list[int], strides: list[
     layout=Layout.AXES,
     moves=True,
     options=lambda node: ("ConcatenationOptions", {"Axis": node.axis}),
+    integer=Integer(Scale.PICKED),
 )
 def concatenation(parts: list[Tensor], *, axis: int) -> Tensor:
     return torch.cat(parts, axis)
@@ -143,6 +155,7 @@ def concatenation(parts: list[Tensor], *, axis: int) -> Tensor:
     per_axis={"before": 0, "after": 0},
     operands=lambda node: [node.x, _paddings(node)],
     version=lambda node: 4 if node.x.ndim > 4 else 1,
+    integer=Integer(Scale.PICKED),
 )
 def pad(x: Tensor, *, before: list[int], after: list[int]) -> Tensor:
     """With zeros. Amounts are never negative."""
@@ -158,6 +171,7 @@ def pad(x: Tensor, *, before: list[int], after: list[int]) -> Tensor:
     per_axis={"before": 0, "after": 0},
     operands=lambda node: [node.x, _paddings(node), node.value],
     version=lambda node: 4 if node.x.ndim > 4 else 1,
+    integer=Integer(Scale.PICKED),
 )
 def padv2(x: Tensor, value: Tensor, *, before: list[int], after: list[int]) -> Tensor:
     result = value.to(x.dtype).expand([sum(parts) for parts in zip(before, x.shape, after, strict=True)]).clone()
@@ -175,6 +189,7 @@ def padv2(x: Tensor, value: Tensor, *, before: list[int], after: list[int]) -> T
     moves=True,
     operands=lambda node: [node.x, _paddings(node)],
     options=lambda node: ("MirrorPadOptions", {"Mode": MirrorPadMode.REFLECT}),
+    integer=Integer(Scale.PICKED),
 )
 def mirror_pad(x: Tensor, *, before: list[int], after: list[int]) -> Tensor:
     for axis, last in enumerate(size - 1 for size in x.shape):
@@ -191,13 +206,21 @@ def mirror_pad(x: Tensor, *, before: list[int], after: list[int]) -> Tensor:
     moves=True,
     operands=lambda node: [node.x, node.shape],
     version=lambda node: 2,
+    integer=Integer(Scale.PICKED, 3, 3),
 )
 def broadcast_to(x: Tensor, *, shape: list[int]) -> Tensor:
     """The input has the result's rank."""
     return x.expand(shape)
 
 
-@op(Code.REVERSE_V2, dtypes=NUMBER, layout=Layout.AXES, moves=True, operands=lambda node: [node.x, [node.axis]])
+@op(
+    Code.REVERSE_V2,
+    dtypes=NUMBER,
+    layout=Layout.AXES,
+    moves=True,
+    operands=lambda node: [node.x, [node.axis]],
+    integer=Integer(Scale.PICKED, 3, 1),
+)
 def reverse(x: Tensor, *, axis: int) -> Tensor:
     """One axis at a time: old runtimes silently ignore any others."""
     return x.flip(axis)
@@ -209,6 +232,7 @@ def reverse(x: Tensor, *, axis: int) -> Tensor:
     dtypes=NUMBER,
     moves=True,
     options=lambda node: ("DepthToSpaceOptions", {"BlockSize": node.block}),
+    integer=Integer(Scale.PICKED, 2, None),
 )
 def depth_to_space(x: Tensor, *, block: int) -> Tensor:
     return x.unflatten(3, (block, block, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
@@ -220,6 +244,7 @@ def depth_to_space(x: Tensor, *, block: int) -> Tensor:
     dtypes=NUMBER,
     moves=True,
     options=lambda node: ("SpaceToDepthOptions", {"BlockSize": node.block}),
+    integer=Integer(Scale.PICKED, 2, None),
 )
 def space_to_depth(x: Tensor, *, block: int) -> Tensor:
     return x.unflatten(2, (-1, block)).unflatten(1, (-1, block)).transpose(2, 3).flatten(3)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tflite import BuiltinOperator as Code
 from tflite import TensorType
 
-from torch2tfl.ops.declare import Layout, Op, Type, op
+from torch2tfl.ops.declare import Integer, Layout, Op, Scale, Type, op
 from torch2tfl.ops.dtypes import BOOL, FLOAT, INT32, NUMBER
 from torch2tfl.ops.graph import Node
 from torch2tfl.ops.lazy import torch
@@ -23,7 +23,7 @@ def _reduced(node: Node) -> Type:
     return [1 if axis in node.axes else size for axis, size in kept], node.x.dtype
 
 
-def _reduction(code: int, dtypes: frozenset[str]) -> Callable[[Any], Op]:
+def _reduction(code: int, dtypes: frozenset[str], integer: Integer | None = None) -> Callable[[Any], Op]:
     return op(
         code,
         result=_reduced,
@@ -32,6 +32,7 @@ def _reduction(code: int, dtypes: frozenset[str]) -> Callable[[Any], Op]:
         layout=Layout.AXES,
         operands=lambda node: [node.x, node.axes],
         options=lambda node: ("ReducerOptions", {"KeepDims": node.keep_dims}),
+        integer=integer,
     )
 
 
@@ -42,25 +43,26 @@ def _position(code: int, table: str) -> Callable[[Any], Op]:
         dtypes=FLOAT | INT32,
         operands=lambda node: [node.x, node.axis],
         options=lambda node: (table, {"OutputType": TensorType.INT32}),
+        integer=Integer(Scale.FREE, 2, None),
     )
 
 
-@_reduction(Code.SUM, NUMBER)
+@_reduction(Code.SUM, NUMBER, Integer(Scale.SUM, 2, None))
 def sum(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
     return x.sum(axes, keep_dims, dtype=x.dtype)
 
 
-@_reduction(Code.MEAN, FLOAT)
+@_reduction(Code.MEAN, FLOAT, Integer(Scale.SUM))
 def mean(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
     return x.mean(axes, keep_dims)
 
 
-@_reduction(Code.REDUCE_MAX, NUMBER)
+@_reduction(Code.REDUCE_MAX, NUMBER, Integer(Scale.PICKED))
 def reduce_max(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
     return x.amax(axes, keep_dims)
 
 
-@_reduction(Code.REDUCE_MIN, NUMBER)
+@_reduction(Code.REDUCE_MIN, NUMBER, Integer(Scale.PICKED))
 def reduce_min(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
     return x.amin(axes, keep_dims)
 
@@ -107,6 +109,7 @@ def cumsum(x: Tensor, *, axis: int) -> Tensor:
     result=lambda node: [((*node.x.shape[:-1], node.k), dtype) for dtype in (node.x.dtype, torch.int32)],
     dtypes=NUMBER,
     operands=lambda node: [node.x, node.k],
+    integer=Integer(Scale.KEPT),
 )
 def topk(x: Tensor, *, k: int) -> tuple[Tensor, Tensor]:
     """Over the last axis, in descending order, with the lower index first among equals."""
@@ -114,11 +117,22 @@ def topk(x: Tensor, *, k: int) -> tuple[Tensor, Tensor]:
     return values[..., :k], indices[..., :k].int()
 
 
-@op(Code.SOFTMAX, max_rank=6, layout=Layout.LAST_AXIS, options=lambda node: ("SoftmaxOptions", {"Beta": 1.0}))
+@op(
+    Code.SOFTMAX,
+    max_rank=6,
+    layout=Layout.LAST_AXIS,
+    options=lambda node: ("SoftmaxOptions", {"Beta": 1.0}),
+    integer=Integer(Scale.FIXED, fixed=(1 / 256, -128)),
+)
 def softmax(x: Tensor) -> Tensor:
     return x.softmax(-1)
 
 
-@op(Code.LOG_SOFTMAX, max_rank=6, layout=Layout.LAST_AXIS)
+@op(
+    Code.LOG_SOFTMAX,
+    max_rank=6,
+    layout=Layout.LAST_AXIS,
+    integer=Integer(Scale.FIXED, 2, None, fixed=(1 / 16, 127), coarse=True),
+)
 def log_softmax(x: Tensor) -> Tensor:
     return x.log_softmax(-1)

@@ -41,7 +41,7 @@ def append_buffers(file: BinaryIO, tables: bytearray, slots: list[Slot]) -> None
     written: dict[tuple[int, int], list[tuple[int, int]]] = {}  # by length and checksum: where, and which buffer
     for slot in slots:
         data = _bytes(slot.contents)
-        sample = data if data.size <= CHUNK else data[:: data.size // 4096 | 1].tobytes()
+        sample = data.data if data.size <= CHUNK else data[:: data.size // 4096 | 1].tobytes()
         similar = written.setdefault((data.size, zlib.crc32(sample)), [])
         twin = next((index for start, index in similar if slot.tensor_tables and _holds(file, start, data)), None)
         if twin is not None:
@@ -68,7 +68,10 @@ def append_buffers(file: BinaryIO, tables: bytearray, slots: list[Slot]) -> None
 def _bytes(contents: Constant | bytes) -> np.ndarray:
     if isinstance(contents, bytes):
         return np.frombuffer(contents, np.uint8)
-    return contents.tensor().contiguous().numpy().ravel().view(np.uint8)
+    data = contents.tensor().contiguous().numpy().ravel().view(np.uint8)
+    if contents.encoding and contents.encoding.dtype == "int4":  # rows are even; the first of two is the low half
+        return data[::2] & 15 | data[1::2] << 4
+    return data
 
 
 def _holds(file: BinaryIO, start: int, data: np.ndarray) -> bool:

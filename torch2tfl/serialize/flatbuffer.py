@@ -9,15 +9,16 @@ import flatbuffers
 import numpy as np
 import tflite
 
-from torch2tfl.ops.dtypes import TENSOR_TYPES, name_of
+from torch2tfl.ops.dtypes import name_of
 from torch2tfl.ops.graph import Constant, Graph, Value
 from torch2tfl.ops.sizes import expression, static
 from torch2tfl.serialize.buffers import Slot, append_buffers
-from torch2tfl.serialize.state import RESOURCE, with_variables
+from torch2tfl.serialize.state import with_variables
 from torch2tfl.serialize.steps import Step, steps_of, with_distinct_outputs
 
 SCHEMA_VERSION = 3
 LAST_ONE_BYTE_CODE = 127
+BLOCKWISE = 2  # in the union QuantizationDetails
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class _Writer:
         self.slots: dict[Hashable, Slot] = {}
         self.codes: dict[tuple[int, int], int] = {}
         self.subgraphs: list[int] = []
-        self.vectors: dict[tuple[int, ...], int] = {}
+        self.vectors: dict[Hashable, int] = {}
 
     def model(self, signatures: Mapping[str, Signature], metadata: Mapping[str, bytes]) -> bytearray:
         self.subgraphs = [0] * len(signatures)
@@ -97,8 +98,8 @@ class _Writer:
                     label = (value.name or "constant") if isinstance(value, Constant) else label
                     taken[label] += 1
                     label = label if taken[label] == 1 else f"{label};{taken[label]}"
-                positions[value.key] = len(tensors)
-                tensors.append(self.tensor(value, names.get(id(value), label), graph.examples))
+                tensors.append(self.tensor(value, names.get(id(value), label), graph.examples, index))
+                positions[value.key] = len(tensors) - 1
             return positions[value.key]
 
         inputs = self.ints([index(value) for value in graph.inputs])
@@ -113,7 +114,7 @@ class _Writer:
         assert op.code is not None
         label = f"{node.origin.module}/{op.name.strip('_')}".lstrip("/")
         fields = {
-            "OpcodeIndex": self.codes.setdefault((op.code, op.version(node)), len(self.codes)),
+            "OpcodeIndex": self.codes.setdefault((op.code, op.version_in_file(node)), len(self.codes)),
             "Inputs": self.ints([index(value) for value in step.operands]),
             "Outputs": self.ints([index(value, label) for value in node.outputs]),
         }
@@ -124,17 +125,42 @@ class _Writer:
             fields["BuiltinOptions"] = self.table(kind, **options)
         return self.table("Operator", **fields)
 
-    def tensor(self, value: Value, name: str, examples: Mapping[Any, int]) -> int:
-        kind = tflite.TensorType.RESOURCE if value.dtype is RESOURCE else TENSOR_TYPES[name_of(value.dtype)]
+    def tensor(self, value: Value, name: str, examples: Mapping[Any, int], index: Callable[..., int]) -> int:
+        kind = getattr(tflite.TensorType, (value.encoding.dtype if value.encoding else name_of(value.dtype)).upper())
         shape = [size if static(size) else max(int(expression(size).xreplace(examples)), 1) for size in value.shape]
         fields = {"Name": name, "Type": kind, "Shape": self.ints(shape), "HasRank": True}
         if not static(*value.shape):
             fields["ShapeSignature"] = self.ints([size if static(size) else -1 for size in value.shape])
+        if value.encoding:
+            fields["Quantization"] = self.quantization(value, index)
         if not (isinstance(value, Constant) and value.numel()):
             return self.table("Tensor", **fields)
         slot = self.slot(value.key, value)
         slot.tensor_tables.append(self.table("Tensor", Buffer=slot.index, **fields))
         return slot.tensor_tables[-1]
+
+    def quantization(self, value: Value, index: Callable[..., int]) -> int:
+        encoding = value.encoding
+        if isinstance(encoding.scale, Constant):
+            # BlockwiseQuantization, which the schema package lacks: scales, zero points (none) and block size.
+            numbers = [index(encoding.scale), -1, value.shape[1] // encoding.scale.shape[1]]
+            self.builder.StartObject(len(numbers))
+            for field, number in enumerate(numbers):
+                self.builder.PrependInt32Slot(field, number, 0)
+            return self.table("QuantizationParameters", DetailsType=BLOCKWISE, Details=self.builder.EndObject())
+        scale = np.asarray(encoding.scale, np.float32).ravel()
+        return self.table(
+            "QuantizationParameters",
+            Scale=self.shared(scale),
+            ZeroPoint=self.shared(np.full(len(scale), encoding.zero_point, np.int64)),
+            QuantizedDimension=encoding.axis,
+        )
+
+    def shared(self, numbers: np.ndarray) -> int:
+        key = (numbers.dtype, numbers.tobytes())
+        if key not in self.vectors:
+            self.vectors[key] = self.builder.CreateNumpyVector(numbers)
+        return self.vectors[key]
 
     def slot(self, key: Hashable, contents: Constant | bytes) -> Slot:
         return self.slots.setdefault(key, Slot(len(self.slots) + 1, contents))

@@ -75,6 +75,7 @@ def _tensor(operand: Any) -> Value | None:
         return constant(operand, torch.int32)
     parts = []
     for is_static, run in itertools.groupby(sizes, static):
-        parts += [constant(list(run), torch.int32)] if is_static else [tfl.reshape(_tensor(n), shape=[1]) for n in run]
+        some = list(run)
+        parts += [constant(some, torch.int32)] if is_static else [tfl.reshape(_tensor(n), shape=[1]) for n in some]
     vector = tfl.concatenation(parts, axis=0) if len(parts) > 1 else parts[0]
     return tfl.reshape(vector, shape=[len(operand), len(operand[0])]) if nested else vector

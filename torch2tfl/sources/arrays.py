@@ -1,5 +1,6 @@
 """Real input values from .npy and .npz files. Headers are read first, so that no size is taken on trust."""
 
+import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,18 @@ class StoredArray:
             array = npy.read_array(file, allow_pickle=False)
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
 
+    def pieces(self, rows: int) -> Iterator[torch.Tensor]:
+        """So many rows at a time, without holding the rest."""
+        with _open(self.path, self.key) as file:
+            _, by_columns, dtype = _read_header(file)
+            if by_columns:
+                yield from self.read().split(rows)
+                return
+            for start in range(0, self.shape[0], rows):
+                shape = (min(rows, self.shape[0] - start), *self.shape[1:])
+                piece = np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+                yield torch.from_numpy(piece.astype(dtype.newbyteorder("=")))
+
 
 def stored_arrays(path: Path) -> list[StoredArray]:
     if not zipfile.is_zipfile(path):
@@ -39,11 +52,14 @@ def stored_arrays(path: Path) -> list[StoredArray]:
 
 def _header(path: Path, key: str) -> StoredArray:
     with _open(path, key) as file:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, _, dtype = read_header(file)
+        shape, _, dtype = _read_header(file)
         if dtype.kind not in "biuf" or min(shape, default=1) < 1:
             raise ValueError(f"an input needs real numbers or booleans, but it holds {dtype} of shape {list(shape)}")
         return StoredArray(path, key, shape, torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype)
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
 
 
 @contextmanager

@@ -35,6 +35,7 @@ def load_python(model: ModelArgument, model_args: dict[str, Any]) -> Source:
         raise WrongUsage(f"--model-arg needs a class or function to call, but {name} is already built")
     source = _unpack(found, name)
     source.dynamic_shapes = getattr(module, "dynamic_shapes", None)
+    source.get_calibration = getattr(module, "get_calibration", None)
     return source
 
 

@@ -32,6 +32,7 @@ class Source:
     dynamic_shapes: Any = None
     axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    get_calibration: Any = None
 
 
 def require(package: str) -> ModuleType:

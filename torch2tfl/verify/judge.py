@@ -1,6 +1,7 @@
 """Run the same inputs through the source and the file, and decide."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2tfl import diagnosis, nesting
+from torch2tfl import diagnosis, nesting, runtime
 from torch2tfl.capture import Source, name_of, parameter_names
 from torch2tfl.errors import ConversionError
 from torch2tfl.metadata import KeyPath, Tree
 from torch2tfl.model import Model
-from torch2tfl.verify import compare, inputs
+from torch2tfl.verify import compare, inputs, ratios
 from torch2tfl.verify.reference import eager
 from torch2tfl.verify.report import OutputReport, Report, Settings, Status
 from torch2tfl.verify.ties import TiesAsIn
@@ -30,11 +31,20 @@ _SIZE_ONE_HINT = (
 )
 
 
-def judge(source: Source, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Report:
+def judge(
+    source: Source,
+    model: Model,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    settings: Settings,
+    samples: Sequence[Sequence[Tensor]] = (),
+) -> Report:
+    """`samples` are real inputs, in the file's order. They take the place of the example's values and of fresh ones."""
     verification = _Verification(source, model, settings)
-    verification.run_source(args, kwargs)
+    verification.run_source(args, kwargs, samples)
     if not verification.failures:
         verification.run_file()
+    if verification.least_snr is None:
         verification.allow_for_ties_and_rounding()
     return verification.report()
 
@@ -47,6 +57,14 @@ class _Verification:
         self.signature._refuse_other_dtypes()
         self.interface = self.signature._interface
         self.random = set(self.interface.random_outputs)
+        weights, activations = runtime.quantized_types(model._file.path)
+        self.calibrated = bool(activations - {"float16"})
+        least = [ratios.LEAST_SNR.get(dtype, ratios.LEAST_SNR["int8"]) for dtype in weights | activations]
+        self.least_snr = None if not least else min(least) if settings.min_snr is None else settings.min_snr
+        if least and (settings.rtol, settings.atol) != (None, None):
+            raise ConversionError(
+                "a quantized file is judged by its signal-to-noise ratio, so rtol and atol do not apply"
+            )
         self.failures: list[str] = []
         self.notices: list[str] = []
         # Each of these has an entry per trial.
@@ -56,7 +74,7 @@ class _Verification:
         self.also_right: list[list[Outputs]] = []
         self.wrong: list[int] = []
 
-    def run_source(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def run_source(self, args: tuple[Any, ...], kwargs: dict[str, Any], samples: Sequence[Sequence[Tensor]]) -> None:
         """All of PyTorch's answers come first, so that its copy of the weights is gone before LiteRT makes one."""
         if not (args or kwargs) and not isinstance(self.source, torch.nn.Module):
             args, kwargs = self.source.example_inputs or ((), {})
@@ -64,6 +82,8 @@ class _Verification:
         for self.arguments in candidates:
             is_last = self.arguments is candidates[-1]
             self.leaves, sizes, tensors = self._match_inputs()
+            real = [self._real_input(number, sample, tensors) for number, sample in enumerate(samples, 1)]
+            label, sizes, tensors = real[0] if real else ("the example input", sizes, tensors)
             with eager(self.module, self.arguments, self.settings.seed) as reference:
                 random_state = torch.get_rng_state()
                 try:
@@ -75,10 +95,17 @@ class _Verification:
                 if has_nan(outputs) and not is_last:
                     continue
                 draws = not torch.equal(random_state, torch.get_rng_state())
-                example = Trial("the example input", sizes, tensors, outputs)
-                fresh, self.notices = fresh_trials(reference, example, self.leaves, self.interface, self.settings)
+                example = Trial(label, sizes, tensors, outputs)
+                try:
+                    others = [Trial(*given, reference(given[2]) or {}) for given in real[1:]]
+                except Exception as error:
+                    raise ConversionError(f"{self.name} fails on the calibration data: {error}") from error
+                settings = dataclasses.replace(self.settings, trials=0) if others else self.settings
+                fresh, self.notices = fresh_trials(
+                    reference, example, self.leaves, self.interface, settings, self.calibrated
+                )
             break
-        self.trials = [example, *fresh]
+        self.trials = [example, *others, *fresh]
         self.paths = self._match_outputs(example.outputs)
         self.want = [self._named(trial.outputs) for trial in self.trials]
         self.also_right = [[] for _ in self.trials]
@@ -123,11 +150,24 @@ class _Verification:
 
     def report(self) -> Report:
         outputs = [self._report_on(name) for name in self.paths] if self.got else []
+        if self.least_snr is not None and any(output.status == "mismatch" for output in outputs):
+            self.failures.append(ratios.ADVICE)
         wrong = list(itertools.compress(self.trials, self.wrong))
         if wrong and all(1 in trial.sizes.values() for trial in wrong) and len(wrong) < len(self.got):
             self.notices.append(_SIZE_ONE_HINT)
         sizes = list({tuple(trial.sizes.items()): trial.sizes for trial in self.trials if trial.sizes}.values())
-        return Report(outputs, len(self.got), sizes, self.failures, self.notices)
+        return Report(outputs, len(self.got), sizes, self.failures, self.notices, self.least_snr)
+
+    def _real_input(
+        self, number: int, sample: Sequence[Tensor], like: list[Tensor]
+    ) -> tuple[str, dict[str, int], list[Tensor]]:
+        named = {leaf.name: x for leaf, x in zip(self.interface.inputs.tensors, sample, strict=True)}
+        sizes = self.interface.sizes_of({name: tuple(x.shape) for name, x in named.items()})
+        return (
+            f"real input {number}",
+            sizes,
+            [named[leaf.name].to(x.dtype) for leaf, x in zip(self.leaves, like, strict=True)],
+        )
 
     def _match_inputs(self) -> tuple[list[Tree], dict[str, int], list[Tensor]]:
         """For the example's tensors: the file's input that each is, the dynamic sizes, and the tensors themselves."""
@@ -189,6 +229,8 @@ class _Verification:
         if name in self.random:
             self.notices.append(f"Output {name} is random, so its values were not compared.")
             return OutputReport(name, "random")
+        if self.least_snr is not None:
+            return self._report_by_ratio(name, self.least_snr)
         figures, faults = [], []
         for i, trial in enumerate(self.trials[: len(self.got)]):
             got, want = self.got[i][name], self.want[i][name]
@@ -212,6 +254,29 @@ class _Verification:
             return OutputReport(name, status)
         absolute, relative = max(f.absolute for f in figures), max(f.relative for f in figures)
         return OutputReport(name, status, absolute, relative, min(f.snr_db for f in figures))
+
+    def _report_by_ratio(self, name: str, least: float) -> OutputReport:
+        """Rounding may change how many rows pass a threshold, and which indices win while their scores agree."""
+        pairs = [(got[name], want[name]) for got, want in zip(self.got, self.want, strict=False)]
+        alike = [(got, want) for got, want in pairs if got.shape == want.shape and _kind(got) == _kind(want)]
+        if len(alike) < len(pairs):
+            if not any(leaf.name == name and None in leaf.shape for leaf in self.interface.outputs.tensors):
+                self.failures.append(f"{name} does not have PyTorch's shape and dtype.")
+                return OutputReport(name, "mismatch")
+            self.notices.append(
+                f"Output {name} was compared only where it has PyTorch's size: {len(alike)} of {len(pairs)} trials."
+            )
+        report, fault = ratios.judged(name, alike, least)
+        if fault and report.snr_db is None and any(x.is_floating_point() for x in self.want[0].values()):
+            self.notices.append(f"{fault} The float outputs decide.")
+        elif fault:
+            self.failures.append(fault)
+            return report
+        elif reason := self._why_uninformative(name):
+            self.notices.append(f"Output {name} is {reason} in PyTorch, so comparing it shows nothing.")
+        else:
+            return report
+        return dataclasses.replace(report, status="inconclusive")
 
     def _why_uninformative(self, name: str) -> str | None:
         answers = [want[name] for want in self.want]

@@ -12,32 +12,41 @@ Status = Literal["match", "mismatch", "random", "inconclusive"]
 
 @dataclass(frozen=True)
 class Settings:
-    """`trials` counts the fresh inputs beside the example. A tolerance of None scales with the output."""
+    """`trials` counts the fresh inputs beside the example. A tolerance of None scales with the output.
+
+    `min_snr` is what a quantized file is held to, in dB. None leaves that to the kind of file.
+    """
 
     trials: int = 2
     seed: int = 0
     rtol: float | None = None
     atol: float | None = None
+    min_snr: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.trials, int) or self.trials < 0:
             raise ConversionError(f"trials must be a whole number, 0 or more, not {self.trials!r}")
         if not isinstance(self.seed, int) or not -(2**63) <= self.seed < 2**63:
             raise ConversionError(f"seed must be a whole number of at most 64 bits, not {self.seed!r}")
-        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+        for name, value in (("rtol", self.rtol), ("atol", self.atol), ("min_snr", self.min_snr)):
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
                 raise ConversionError(f"{name} must be a finite number, 0 or more, not {value!r}")
 
 
 @dataclass(frozen=True)
 class OutputReport:
-    """One output's worst figures over all trials. They are None where nothing was compared."""
+    """One output's worst figures over all trials. They are None where nothing was compared.
+
+    For a quantized file the ratio is over all trials, and `agreement` is how often the largest entry along the last
+    axis is PyTorch's; or, of integers, how many are equal.
+    """
 
     name: str
     status: Status
     max_abs_error: float | None = None
     max_rel_error: float | None = None
     snr_db: float | None = None
+    agreement: float | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,7 @@ class Report:
     sizes: list[dict[str, int]]
     failures: list[str]
     notices: list[str]
+    min_snr_db: float | None = None  # what a quantized file was held to
 
     def __bool__(self) -> bool:
         return not self.failures
@@ -63,11 +73,13 @@ class Report:
     def __str__(self) -> str:
         width = max((len(output.name) for output in self.outputs), default=0)
         lines = [f"{output.name:{width}}  {output.status}{_figures(output)}" for output in self.outputs]
+        lines += [] if self.min_snr_db is None else [f"Judged as quantized: {self.min_snr_db:g} dB or more passes."]
         return "\n".join(lines + self.failures + self.notices)
 
 
 def _figures(output: OutputReport) -> str:
     if output.snr_db is None:
-        return ""
+        return "" if output.agreement is None else f"  {output.agreement:.1%} equal"
     ratio = "exact" if output.snr_db == math.inf else f"SNR {output.snr_db:.1f} dB"
+    ratio += "" if output.agreement is None else f", top-1 agreement {output.agreement:.1%}"
     return f"  max abs error {output.max_abs_error:.2g}, max rel error {output.max_rel_error:.2g}, {ratio}"

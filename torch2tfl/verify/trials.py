@@ -60,9 +60,17 @@ def has_nan(outputs: dict[KeyPath, Any]) -> set[KeyPath]:
 
 
 def fresh_trials(
-    reference: Reference, example: Trial, leaves: Sequence[Tree], interface: Interface, settings: Settings
+    reference: Reference,
+    example: Trial,
+    leaves: Sequence[Tree],
+    interface: Interface,
+    settings: Settings,
+    near: bool = False,
 ) -> tuple[list[Trial], list[str]]:
-    """Further trials, and notices of those that could not be made. `leaves` describes the example's inputs."""
+    """Further trials, and notices of those that could not be made. `leaves` describes the example's inputs.
+
+    With `near` they stay close to the example, as calibrated ranges hold only for data like the real thing.
+    """
     generator = torch.Generator().manual_seed(settings.seed + 1)
     expected_nan = has_nan(example.outputs)
 
@@ -75,7 +83,7 @@ def fresh_trials(
         ]
         timid = [inputs.nudged(inputs.resized(x, shape), generator) for _, x, shape in described]
         floats_only = [new if new.is_floating_point() else old for new, old in zip(bold, timid, strict=True)]
-        for values in (bold, floats_only, timid):
+        for values in (timid,) if near else (bold, floats_only, timid):
             # An input that PyTorch rejects, or turns to NaN, is outside what the model is for.
             try:
                 outputs = reference(values, lambda outputs: advance and has_nan(outputs) <= expected_nan)

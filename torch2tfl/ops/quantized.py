@@ -1,0 +1,44 @@
+"""Operators that only quantized graphs have. In PyTorch, an encoded tensor is the real numbers that it stands for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tflite import BuiltinOperator as Code
+
+from torch2tfl.ops.declare import Layout, op
+from torch2tfl.ops.graph import Node
+from torch2tfl.ops.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _dequantize_version(node: Node) -> int:
+    if node.x.dtype in (torch.float16, torch.int16):
+        return 3
+    return 1 if node.x.dtype == torch.uint8 else 2 if isinstance(node.x.encoding.scale, float) else 5
+
+
+@op(Code.QUANTIZE, version=lambda node: 2 if node.out.dtype == torch.int16 else 1)
+def quantize(x: Tensor) -> Tensor:
+    """From floats, or from another encoding."""
+    return x
+
+
+@op(Code.DEQUANTIZE, version=_dequantize_version)
+def dequantize(x: Tensor) -> Tensor:
+    return x
+
+
+@op(Code.EMBEDDING_LOOKUP, indices=("index",), version=lambda node: 4)
+def embedding_lookup(index: Tensor, table: Tensor) -> Tensor:
+    """Float rows from a table with a scale for each row or block. The index is int32, and has one axis."""
+    return table[index]
+
+
+@op(None, layout=Layout.ELEMENTWISE, max_rank=64)
+def snap(x: Tensor, *, scale: float, zero_point: int, bits: int) -> Tensor:
+    """Rounds to an encoding that the model itself chose. The quantizer turns it into that encoding."""
+    most = 2 ** (bits - 1)
+    return ((x / scale).round() + zero_point).clamp(-most, most - 1).sub(zero_point) * scale

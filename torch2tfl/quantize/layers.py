@@ -1,0 +1,109 @@
+"""Nodes that have weights, seen alike: as a matrix with a row for each channel of the result."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch2tfl.ops import tfl
+from torch2tfl.ops.declare import Op
+from torch2tfl.ops.graph import Constant, Graph, Node, Value
+from torch2tfl.ops.layers import padded_nchw, window_of
+
+WIDEST_BLOCK = 576  # inputs whose correlations are tracked together; time and memory grow with it
+SMALLEST_TABLE = 16  # a table with shorter rows holds coordinates or the like, not embeddings
+
+
+def weights_of(node: Node) -> Constant | None:
+    """The filter of a layer whose weights are known, or the table of an embedding."""
+    if node.op is tfl.gather:
+        is_table = node.axis == 0 and node.x.ndim == 2 and isinstance(node.x, Constant)
+        return node.x if is_table and node.x.dtype == torch.float32 and node.x.shape[1] >= SMALLEST_TABLE else None
+    known = is_layer(node) and all(x is None or isinstance(x, Constant) for x in (node.filter, node.bias))
+    return node.filter if known and node.filter.numel() else None
+
+
+def is_layer(node: Node) -> bool:
+    return bool(node.op.integer and node.op.integer.channels is not None)
+
+
+def channel_axis(node: Node) -> int:
+    return (node.op.integer and node.op.integer.channels) or 0
+
+
+def groups_of(node: Node) -> int:
+    return node.x.shape[-1] // (1 if channel_axis(node) else node.filter.shape[-1])
+
+
+def as_matrix(node: Node, weights: Tensor) -> Tensor:
+    """Each input channel's taps are side by side."""
+    return weights.transpose(0, channel_axis(node)).movedim(-1, 1).flatten(1)
+
+
+def as_filter(node: Node, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
+    like = torch.empty(shape, device="meta").transpose(0, channel_axis(node)).movedim(-1, 1)
+    return matrix.reshape(like.shape).movedim(1, -1).transpose(0, channel_axis(node))
+
+
+def block_width(node: Node) -> int:
+    """The matrix's columns fall into blocks of whole channels, the last padded."""
+    taps, channels = math.prod(node.filter.shape[1:-1]), node.x.shape[-1] // groups_of(node)
+    return taps * math.ceil(channels / math.ceil(channels / max(WIDEST_BLOCK // taps, 1)))
+
+
+def patches(node: Node, x: Tensor, most: int) -> Tensor:
+    """Some of the vectors that the matrix multiplies: [count, groups, columns]."""
+    if node.op is tfl.fully_connected:
+        x = x.reshape(-1, 1, x.shape[-1])
+        return x if len(x) <= most else x[torch.randperm(len(x))[:most]]
+    (height, width), (down, across) = window_of(node), node.dilation
+    x = padded_nchw(x, [height, width], node.stride, node.padding).permute(0, 2, 3, 1)
+    x = x.unfold(1, height, node.stride[0]).unfold(2, width, node.stride[1])[..., ::down, ::across]
+    at = torch.randperm(math.prod(x.shape[:3]))[:most]
+    chosen = x[at // (x.shape[1] * x.shape[2]), at // x.shape[2] % x.shape[1], at % x.shape[2]]
+    return chosen.reshape(len(at), groups_of(node), -1)
+
+
+def path_of(node: Node) -> str:
+    """A fused layer has the origin of its last part, but its weights keep their name."""
+    weights = weights_of(node)
+    return weights.name.rpartition(".")[0] if weights and "." in weights.name else node.origin.module
+
+
+def graphs_in(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.walk():
+        yield from node.subgraphs().values()
+
+
+def readers_in(graph: Graph) -> dict[int, list[Node | None]]:
+    """For each value, by id. None stands for being an output."""
+    readers: dict[int, list[Node | None]] = {}
+    for inner in graphs_in(graph):
+        for value in inner.outputs:
+            readers.setdefault(id(value), []).append(None)
+        for node in inner.nodes:
+            for value in filter(None, node.inputs) if node.op is not tfl.shape else ():
+                readers.setdefault(id(value), []).append(node)
+    return readers
+
+
+def inserted(graph: Graph, op: Op, inputs: list[Any], result: Value, **attrs: Any) -> Value:
+    """Add a node straight after the one that makes its first input."""
+    result.node = Node(op, inputs, op.defaults | attrs, inputs[0].node.origin)
+    result.node.outputs = [result]
+    graph.nodes.insert(graph.nodes.index(inputs[0].node) + 1, result.node)
+    return result
+
+
+def is_rectified(x: Value) -> bool:
+    while node := x.made_by(tfl.reshape, tfl.transpose, tfl.pad, tfl.mean, tfl.max_pool_2d, tfl.average_pool_2d):
+        x = node.x
+    return bool(x.made_by(tfl.relu, tfl.relu6) or (x.node and x.node.attrs.get("activation") in ("RELU", "RELU6")))
+
+
+def floats(values: list[Value]) -> list[Value]:
+    """Those that are float32, and computed when the file runs."""
+    return [x for x in values if x is not None and x.dtype == torch.float32 and not isinstance(x, Constant)]

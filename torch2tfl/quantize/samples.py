@@ -1,0 +1,119 @@
+"""Calibration data: checked against the model's inputs as it arrives, then read back from disk for each pass."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch2tfl import nesting
+from torch2tfl.errors import ConversionError
+from torch2tfl.metadata import Interface, Tree
+
+Sample = list[Tensor]  # the file's inputs, in its order
+
+
+class Samples:
+    """On disk, so that a generator can be read more than once, in memory that does not grow with its length."""
+
+    def __init__(self, file: IO[bytes], width: int, starts: list[int]) -> None:
+        self._file, self._width, self._starts = file, width, starts
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[Sample]:
+        for start in self._starts:
+            self._file.seek(start)
+            yield [torch.from_numpy(np.load(self._file)) for _ in range(self._width)]
+
+    def only(self, positions: Iterable[int]) -> "Samples":
+        return Samples(self._file, self._width, [self._starts[position] for position in positions])
+
+    def spread(self, most: int) -> "Samples":
+        """At most so many, from all over: data is often sorted by class."""
+        return self.only(range(0, len(self), -(-len(self) // most)))
+
+
+@contextlib.contextmanager
+def stored(
+    data: Any, interface: Interface, progress: Callable[[str, int, int], None] = lambda *_: None
+) -> Iterator[Samples | None]:
+    if data is None:
+        yield None
+        return
+    if hasattr(data, "samples_for"):  # stacked arrays, which only the inputs' shapes can take apart
+        data = data.samples_for(interface)
+    if isinstance(data, str | bytes | Mapping) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
+        raise ConversionError(
+            f"calibration must be an iterable of example inputs, such as a list, not {type(data).__name__}"
+        )
+    with tempfile.TemporaryFile() as file:
+        starts: list[int] = []
+        for sample in _samples(data, interface):
+            starts.append(file.tell())
+            progress("read calibration data", len(starts), 0)
+            for x in sample:
+                np.save(file, x.numpy())
+        if not starts:
+            raise ConversionError("the calibration data is empty, or has less than one batch. Is it a spent generator?")
+        yield Samples(file, len(interface.inputs.tensors), starts)
+
+
+def _samples(data: Iterable[Any], interface: Interface) -> Iterator[Sample]:
+    """A loader's batches are cut, or joined, to the batch size that the file has."""
+    leaves = interface.inputs.tensors
+    firsts = {leaf.shape[0] if leaf.shape else None for leaf in leaves}
+    batch = firsts.pop() if len(firsts) == 1 else None
+    rest: Sample = []
+    for number, item in enumerate(data, 1):
+        try:
+            sample = list(map(_checked, _values(item, interface), leaves))
+            if not isinstance(batch, int) or any(not x.ndim or len(x) != len(sample[0]) for x in sample):
+                interface.sizes_of({leaf.name: tuple(x.shape) for leaf, x in zip(leaves, sample, strict=True)})
+                yield sample
+                continue
+            interface.sizes_of({leaf.name: (batch, *x.shape[1:]) for leaf, x in zip(leaves, sample, strict=True)})
+        except ConversionError as error:
+            raise ConversionError(f"calibration sample {number}: {error}") from None
+        if rest and all(a.shape[1:] == b.shape[1:] for a, b in zip(rest, sample, strict=True)):
+            sample = list(map(torch.cat, zip(rest, sample, strict=True)))
+        whole = len(sample[0]) // batch * batch
+        yield from ([x[at : at + batch] for x in sample] for at in range(0, whole, batch))
+        rest = [x[whole:] for x in sample] if whole < len(sample[0]) else []
+
+
+def _values(item: Any, interface: Interface) -> list[Any]:
+    """By name from a mapping, or else in order. What is left over is labels."""
+    paths = [(path, leaf.name) for path, leaf in interface.inputs.leaves() if leaf.kind == "tensor"]
+    named = item[0] if isinstance(item, tuple | list) and item else item
+    if isinstance(named, Mapping):
+        given = nesting.by_path(dict(named))
+        values = [next((given[key] for key in (path, path[1:], (name,)) if key in given), None) for path, name in paths]
+        if missing := [name for (_, name), value in zip(paths, values, strict=True) if value is None]:
+            raise ConversionError(f"it lacks the input {missing[0]}, and has {', '.join(map(str, named))}")
+        return values
+    values = [x for x in nesting.flatten(item)[0] if isinstance(x, Tensor | np.ndarray | np.generic)]
+    if len(values) < len(paths):
+        raise ConversionError(f"it has {len(values)} tensors, but the model takes {', '.join(n for _, n in paths)}")
+    return list(itertools.islice(values, len(paths)))
+
+
+def _checked(value: Any, leaf: Tree) -> Tensor:
+    try:
+        x = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError):
+        raise ConversionError(f"input {leaf.name} is not a tensor of numbers") from None
+    dtype = getattr(torch, leaf.dtype)
+    if x.is_floating_point() != dtype.is_floating_point or x.is_complex():
+        raise ConversionError(f"input {leaf.name} is {nesting.dtype_name(x.dtype)}, but the model takes {leaf.dtype}")
+    x = x.to(torch.float32 if dtype.is_floating_point else dtype)
+    if not (x.isfinite() | ((x == -torch.inf) & ("mask" in leaf.name.lower()))).all():
+        raise ConversionError(f"input {leaf.name} holds NaN or infinity")
+    if not x.numel():
+        raise ConversionError(f"input {leaf.name} is empty")
+    return x[None] if x.ndim == len(leaf.shape) - 1 else x

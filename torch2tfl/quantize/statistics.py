@@ -1,0 +1,125 @@
+"""What calibration remembers of the data. None of it grows with the number of samples."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch2tfl.ops import tfl
+from torch2tfl.ops.graph import Graph, Node
+from torch2tfl.quantize.layers import block_width, patches, weights_of
+from torch2tfl.quantize.watching import Runner, plainly
+
+MASKED = 5e3  # additive masks are -1e4 at the mildest
+INFINITE = 1e30
+PATCHES = 256  # of a layer's input, from each sample
+LONGEST = 4  # times the median patch; longer ones count as that long
+_SHIFT = 20  # a float's bin is its sign, its exponent and three more bits, so the bins need no range up front
+_BINS = 2 ** (32 - _SHIFT)
+CENTRES = ((torch.arange(_BINS) << _SHIFT) + 2 ** (_SHIFT - 1)).int().view(torch.float32).double()
+
+
+class Spread:
+    """A tensor's extremes, and a histogram of it."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self.low, self.high, self.counts = math.inf, -math.inf, torch.zeros(_BINS)
+        for x in tensors:
+            self.add(x)
+
+    def add(self, x: Tensor) -> None:
+        x = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).reshape(-1)
+        low, high = map(float, x.aminmax())
+        self.low, self.high = min(self.low, low), max(self.high, math.inf if math.isnan(high) else high)
+        bins = x.view(torch.int32) >> _SHIFT
+        self.counts += torch.bincount(bins.bitwise_and_(_BINS - 1), minlength=_BINS)
+
+    def beyond(self, limit: float) -> bool:
+        return max(-self.low, self.high) >= limit
+
+    def within(self, limit: float) -> tuple[float, float]:
+        """The range, with zero, of the values whose magnitude is under the limit."""
+        seen = 1.07 * CENTRES[(self.counts > 0) & (CENTRES.abs() < limit)]
+        low, high = (float(x) for x in torch.cat([seen, seen.new_zeros(1)]).aminmax())
+        return min(self.low, 0) if abs(self.low) < limit else low, max(self.high, 0) if abs(self.high) < limit else high
+
+
+class Moments:
+    """The mean of a layer's input vectors, and their products within each block of columns."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.sums: Any = 0  # [groups, columns]
+        self.products: Any = None  # [groups * blocks, width, width]
+
+    def add(self, node: Node, x: Tensor) -> None:
+        rows, width = patches(node, x, PATCHES).nan_to_num(0, 0, 0), block_width(node)
+        # One huge token would otherwise set the mean, and its correction would drown all the others.
+        lengths = rows.norm(dim=(1, 2), keepdim=True)
+        rows = rows * (LONGEST * lengths[lengths > 0].median() / lengths).nan_to_num(1).clamp(max=1)
+        self.count, self.sums = self.count + len(rows), self.sums + rows.sum(0)
+        blocks = _in_blocks(rows, width).permute(1, 2, 0)
+        self.products = blocks @ blocks.mT if self.products is None else self.products.baddbmm_(blocks, blocks.mT)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.sums / self.count
+
+    def covariance(self) -> Tensor:
+        """Shrunk towards its diagonal, the more the fewer vectors it rests on. The bias takes care of the mean."""
+        width, second = self.products.shape[-1], self.products / self.count
+        mean = _in_blocks(self.mean[None], width)[0]
+        covariance = second - mean[:, :, None] * mean[:, None]
+        variance, power = (x.diagonal(dim1=1, dim2=2) for x in (covariance, second))
+        variance += variance.clamp(min=0) * (0.01 + 0.3 * width / self.count)
+        variance += 1e-4 * power + 1e-2 * power.median() + 1e-8 * power.max() + 1e-30
+        return covariance
+
+
+def _in_blocks(rows: Tensor, width: int) -> Tensor:
+    return torch.nn.functional.pad(rows, (0, -rows.shape[-1] % width)).reshape(len(rows), -1, width)
+
+
+class Statistics:
+    """`spreads` is by the id of a value. Under that of a softmax node, it is the spread of each row's largest."""
+
+    def __init__(self, graph: Graph, samples: Iterable[Sequence[Tensor]], with_spreads: bool) -> None:
+        self.spreads: dict[int, Spread] = {}
+        self._with_spreads = with_spreads
+        self._moments: dict[Hashable, tuple[Node, Moments]] = {}
+        run = Runner(graph, self._step)
+        for sample in samples:
+            run(sample)
+
+    def moments_of(self, node: Node) -> Moments | None:
+        return self._moments.get(_input_key(node), (None, None))[1]
+
+    def _step(self, node: Node, tensors: Sequence[Any], attrs: dict[str, Any]) -> Sequence[Tensor]:
+        results = plainly(node, tensors, attrs)
+        if (
+            node.op in (tfl.fully_connected, tfl.conv_2d, tfl.depthwise_conv_2d)
+            and weights_of(node)
+            and tensors[0].numel()
+        ):
+            first, moments = self._moments.setdefault(_input_key(node), (node, Moments()))
+            if first is node:
+                moments.add(node, tensors[0])
+        if not self._with_spreads:
+            return results
+        if node.op in (tfl.reshape, tfl.transpose) and id(node.x) in self.spreads:
+            self.spreads[id(node.out)] = self.spreads[id(node.x)]
+            return results
+        seen: list[tuple[Any, Tensor]] = list(zip(node.outputs, results, strict=True))
+        if node.op is tfl.softmax and tensors[0].numel():
+            seen.append((node, tensors[0].amax(-1)))
+        for owner, x in seen:
+            if x.dtype == torch.float32 and x.numel():
+                self.spreads.setdefault(id(owner), Spread()).add(x)
+        return results
+
+
+def _input_key(node: Node) -> Hashable:
+    """Dense layers that read the same value share its moments."""
+    return id(node.x) if node.op is tfl.fully_connected else id(node)

@@ -1,0 +1,54 @@
+"""Calibration data on the command line: .npz files, or the model file's get_calibration()."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch2tfl.errors import ConversionError
+from torch2tfl.metadata import Axis, Interface
+from torch2tfl.sources.arguments import ARRAY_SUFFIXES
+from torch2tfl.sources.arrays import StoredArray, stored_arrays
+from torch2tfl.sources.source import blame
+
+
+def from_function(get_calibration: Callable[[], Any]) -> Iterator[Any]:
+    with blame("get_calibration() failed"):
+        yield from get_calibration()
+
+
+@dataclass(frozen=True)
+class ArrayFiles:
+    """A file, or a folder of them. Each holds one sample, or many along the first axis."""
+
+    path: Path
+
+    def samples_for(self, interface: Interface) -> Iterator[Any]:
+        files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
+        if self.path.is_dir() and not (files := [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]):
+            raise ConversionError(f"the calibration folder {self.path} holds no .npz files")
+        for file in files:
+            yield from _samples(_inputs(file, [leaf.name for leaf in interface.inputs.tensors]), interface)
+
+
+def _inputs(file: Path, names: list[str]) -> list[StoredArray]:
+    """By name; or in order, if they are unnamed or there is only one."""
+    arrays = {array.key: array for array in stored_arrays(file)}
+    for keys in (names, [f"arr_{i}" for i in range(len(names))], list(arrays) if len(arrays) == 1 else []):
+        if len(keys) == len(names) and all(key in arrays for key in keys):
+            return [arrays[key] for key in keys]
+    raise ConversionError(f"{file} holds {', '.join(arrays) or 'one array'}, but the model takes {', '.join(names)}")
+
+
+def _samples(arrays: list[StoredArray], interface: Interface) -> Iterator[Any]:
+    leaves = interface.inputs.tensors
+    extra = {len(array.shape) - len(leaf.shape) for array, leaf in zip(arrays, leaves, strict=True)}
+    counts, firsts = ({x.shape[:1] for x in group} for group in (arrays, leaves))
+    if extra == {1} and len(counts) == 1:
+        return ([x[0] for x in rows] for rows in zip(*(array.pieces(1) for array in arrays), strict=True))
+    if extra == {0} and len(counts) == len(firsts) == 1 and all(len(leaf.shape) > 1 for leaf in leaves):
+        batch: Any = leaves[0].shape[0]
+        if isinstance(batch, Axis):
+            batch = batch.length(next(size.example for size in interface.sizes if size.name == batch.size))
+        return zip(*(array.pieces(batch) for array in arrays), strict=True)
+    return iter([[array.read() for array in arrays]])

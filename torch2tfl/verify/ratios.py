@@ -1,0 +1,59 @@
+"""Judging a quantized file, which cannot match value for value, by its signal-to-noise ratio."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch2tfl.verify import compare
+from torch2tfl.verify.report import OutputReport
+
+LEAST_SNR = {"float16": 30.0, "int8": 10.0, "int4": 6.0}  # in dB, by the narrowest weights in the file
+LEAST_SNR_OF_VARIATION = 3.0  # other weights give about 0 dB here, even where a large common offset hides that
+LEAST_AGREEMENT = 0.5  # of integers and booleans
+ADVICE = (
+    "Either the file has other weights, or quantization has ruined it. "
+    "--min-snr DB, or Quantization(mode, min_snr=DB), keeps the sensitive layers at higher precision."
+)
+
+
+def judged(name: str, pairs: Sequence[tuple[Tensor, Tensor]], least: float) -> tuple[OutputReport, str | None]:
+    """One output over all trials, as what the file gave and what PyTorch did. With it, why it fails, if it does."""
+    pairs = [(got, want) for got, want in pairs if want.numel()]
+    if not pairs:
+        return OutputReport(name, "inconclusive"), None
+    if not pairs[0][1].is_floating_point():
+        equal = _mean([(got.long() == want.long()) for got, want in pairs])
+        fault = f"Only {equal:.0%} of {name} equals PyTorch's." if equal < LEAST_AGREEMENT else None
+        return OutputReport(name, "mismatch" if fault else "match", agreement=equal), fault
+    figures = [compare.errors(got, want) for got, want in pairs]
+    agreeing = [got.argmax(-1) == want.argmax(-1) for got, want in pairs if want.ndim and want.shape[-1] > 1]
+    signals, noises = zip(*(_signal_and_noise(got.double(), want.double()) for got, want in pairs), strict=True)
+    noise, mean = _mean(noises), _mean(signals)
+    snr, varying = (_decibels(_mean([(x - centre).square() for x in signals]), noise) for centre in (0, mean))
+    fault = None
+    if snr < least:
+        fault = f"{name} has a signal-to-noise ratio of {snr:.1f} dB, and this quantized file needs {least:g} dB."
+    elif signals[0].numel() > 1 and -math.inf < varying < min(LEAST_SNR_OF_VARIATION, least):
+        fault = f"Apart from its mean, {name} has a signal-to-noise ratio of only {varying:.1f} dB."
+    errors = max(f.absolute for f in figures), max(f.relative for f in figures)
+    return OutputReport(
+        name, "mismatch" if fault else "match", *errors, snr, _mean(agreeing) if agreeing else None
+    ), fault
+
+
+def _signal_and_noise(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor]:
+    """An infinity or NaN is no signal, and only the same is right for it."""
+    got, want = (x.clamp(-1e30, 1e30) for x in (got, want))
+    error = torch.where(got.isnan() & want.isnan(), 0, got - want).nan_to_num(math.inf)
+    return want.where(want.abs() < 1e30, 0), error.square()
+
+
+def _mean(trials: Sequence[Tensor]) -> float:
+    """Each trial counts alike, so that a fault at a small size shows."""
+    return sum(float(x.double().mean()) for x in trials) / len(trials)
+
+
+def _decibels(signal: float, noise: float) -> float:
+    return math.inf if not noise else 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
