@@ -5,8 +5,10 @@ import warnings
 
 import pytest
 import torch
+from converting import Function, assert_converts
 from torch import nn
 
+import torch2tfl
 from torch2tfl import ConversionError
 from torch2tfl.capture import as_arguments, as_source, capture
 
@@ -196,3 +198,26 @@ def test_wrappers_are_taken_off():
     net = nn.Linear(3, 3)
     assert as_source(torch.compile(net, backend="eager")) is net
     assert as_source(nn.DataParallel(net)) is net
+
+
+def test_distributions_in_forward():
+    assert_converts(lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x * 2), torch.randn(3))
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
+
+
+def test_a_packed_sequence_is_named():
+    layer = torch.nn.LSTM(3, 4)
+
+    def packed(x, lengths):
+        return layer(torch.nn.utils.rnn.pack_padded_sequence(x, lengths))[1][0]
+
+    with pytest.raises(ConversionError, match="packed sequence"):
+        torch2tfl.convert(Function(packed), (torch.randn(5, 2, 3), torch.tensor([5, 3])))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_submodule_is_named():
+    network = torch.nn.Sequential(torch.nn.ReLU(), torch.jit.script(torch.nn.Linear(4, 4)))
+    with pytest.raises(ConversionError, match="1 of Sequential is TorchScript"):
+        torch2tfl.convert(network, torch.ones(4))

@@ -134,3 +134,18 @@ def test_state_carries_over(decomposed):
         want = module(x)
         for run in runs:
             assert_same(run(x), want)
+
+
+def test_state_that_overlaps_another_buffer_is_refused():
+    module = Function(lambda x: x + module.whole.add_(1).sum() + module.row)
+    module.register_buffer("whole", torch.zeros(2, 3))
+    module.register_buffer("row", module.whole[0])
+    with pytest.raises(torch2tfl.ConversionError, match="changes whole, which shares memory with row"):
+        torch2tfl.convert(module, torch.ones(3), verify=False)
+
+
+def test_a_buffer_transposed_in_place_is_refused():
+    module = Function(lambda x: x + module.square.t_().flatten())
+    module.register_buffer("square", torch.randn(2, 2))
+    with pytest.raises(torch2tfl.ConversionError, match="strides of square"):
+        torch2tfl.convert(module, torch.ones(4), verify=False)

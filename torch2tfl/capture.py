@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import sympy
@@ -45,6 +45,10 @@ def as_source(source: Any) -> Source:
         return as_source(source.module)
     if "_orig_mod" in dict(source.named_children()):  # from torch.compile
         return as_source(source.get_submodule("_orig_mod"))
+    for path, submodule in source.named_modules():
+        if isinstance(submodule, torch.jit.ScriptModule):
+            hint = "Put the nn.Module that it was made from in its place."
+            raise ConversionError(f"{path} of {name_of(source)} is TorchScript, which cannot be exported. {hint}")
     for path, tensor in itertools.chain(source.named_parameters(), source.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor):
             raise ConversionError(f"{path} of {name_of(source)} is not initialised. Call the model once first.")
@@ -123,6 +127,8 @@ def _check_arguments(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dic
             raise ConversionError(f"input {path[0]} is sparse or nested, and a file takes only dense tensors")
         if not isinstance(value, torch.Tensor | int | float | str | None):
             hint = "Give tensors, numbers or strings, in tuples, lists or dicts"
+            if is_dataclass(value):
+                hint += f", or call torch.export.register_dataclass({type(value).__name__}) first"
             raise ConversionError(f"input {path[0]} holds a value of type {type(value).__name__}. {hint}.")
 
 

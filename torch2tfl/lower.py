@@ -96,7 +96,7 @@ class _Walk:
         arguments = [self._argument(node, spec) for node, spec in zip(placeholders, signature.input_specs, strict=True)]
         first = {name: value_of(narrowed(self._weight(name))) for name in self.state}
         inputs = [value_of(x) for x in (*self.inputs.values(), *(self.stored[name] for name in self.state))]
-        outputs = []
+        cells, outputs = {name: x.cell for name, x in self.stored.items()}, []
         results = self.walk(self.program.graph_module, arguments)
         for result, node, spec in zip(results, graph.output_node().args[0], signature.output_specs, strict=True):
             if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION):
@@ -110,13 +110,26 @@ class _Walk:
             if target is not None:
                 target.copy_(result)
         self.changed = [name for name, x in self.stored.items() if x.cell.memory.writes or name in self.state]
+        for name, x in self.stored.items():
+            if x.cell is not cells[name]:
+                raise Unsupported(f"forward changes the shape or strides of {name} in place. Use a view of it instead.")
+            if twin := next((other for other in self.changed if other != name and self._overlap(name, other)), None):
+                raise Unsupported(f"forward changes {twin}, which shares memory with {name}. Clone one of the two.")
         finals = [*(x for target, x in outputs if target is None), *(self.stored[name] for name in self.state)]
         values = [value_of(narrowed(x)) for x in finals]
         return Graph(inputs, builder.nodes, values, self.symbols.examples, list(first.values())).pruned()  # type: ignore[arg-type]
 
+    def _tensor(self, name: str) -> Tensor:
+        return (self.program.constants if name in self.program.constants else self.program.state_dict)[name]
+
+    def _overlap(self, first: str, second: str) -> bool:
+        """Whether two stored tensors lie in the same memory without being one tensor, which export would merge."""
+        a, b = self._tensor(first), self._tensor(second)
+        (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
+        return a is not b and max(a_start, b_start) < min(a_end, b_end)
+
     def _weight(self, name: str) -> Traced:
-        weights = self.program.constants if name in self.program.constants else self.program.state_dict
-        x = weights[name]
+        x = self._tensor(name)
         first = traced(x, name).cell  # tied weights are one constant
         return self.tied.setdefault((x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_conj()), first).copy()
 
@@ -200,6 +213,11 @@ class _Walk:
         shape = [self.checker.translate(size, self.numbers) for size in like.shape]
         dtype = torch.float32 if like.is_floating_point() or like.is_complex() else like.dtype
         return wrap(Value(shape + [2] * like.is_complex(), dtype), like.is_complex())
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() * bool(x.numel())
 
 
 def _random_outputs(graph: Graph) -> list[int]:

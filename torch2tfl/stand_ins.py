@@ -1,4 +1,4 @@
-"""Stand-ins, during export only, for functions whose own code would fix a dynamic size or take minutes to trace."""
+"""Stand-ins, during export only, for functions whose own code export cannot follow, or only slowly."""
 
 import contextlib
 import functools
@@ -26,6 +26,8 @@ def operators_whole() -> Iterator[None]:
         stack.enter_context(_batched_nms_whole())
         # Its planner for einsum reads every size as a number. We plan the products ourselves.
         stack.enter_context(mock.patch.object(torch.backends.opt_einsum, "is_available", lambda: False))
+        # A distribution checks its arguments with a Python `if` on their values.
+        stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
         yield
 
 
