@@ -112,6 +112,17 @@ def test_a_mask_ruins_no_range_even_if_calibration_never_sees_it(how, fill):
     assert_close(model, attend, [(data[1][0], torch.arange(8) < 5)], 25)
 
 
+def test_a_large_temperature_is_no_mask():
+    module, data = Function(lambda x: (x * 1e4).softmax(-1)), [(x / 1e4,) for (x,) in rows(8, 4)]
+    assert_close(torch2tfl.convert(module, data[0], quantize="int8", calibration=data), module, data[:2], 30)
+
+
+def test_a_table_keeps_the_rows_that_calibration_never_reads():
+    table = nn.Embedding.from_pretrained(torch.tensor([[1.0, -1], [2, 0], [9, -7]]))
+    model = torch2tfl.convert(table, torch.tensor([0]), quantize="int8", calibration=[torch.tensor([0, 1])])
+    assert_close(model, table, [(torch.tensor([2]),)], 35)
+
+
 def test_a_mask_that_is_an_input():
     class Masked(nn.Module):
         def forward(self, x, mask):

@@ -58,9 +58,10 @@ class Adopted:
         given = [self._known.get(id(x)) for x in floats(node.inputs)]
         if role is None:
             return Choice(FLOAT, "TFLite has no integer kernel")
-        result = self._rounded_to(node.out) or (given[0] if picks(node) and len(set(given)) == 1 else None)
+        keeps = picks(node) and len(set(given)) == 1 and len(given) == len(node.op.data(node.inputs))
+        result = self._rounded_to(node.out) or (given[0] if keeps else None)
         if picks(node) and given == [None]:  # moving elements commutes with rounding them
-            given = [result]
+            given = [self._rounded_to(floats(node.inputs)[0])]
         if not (given and result and all(x and x.dtype == result.dtype for x in given)):
             return Choice(FLOAT, "the model leaves an input or the result unquantized")
         if result.dtype == "int16" and role.int16 is None:

@@ -65,7 +65,7 @@ class Ranges:
 
     def _chosen(self, value: Value, dtype: str) -> Encoding:
         symmetric = self._is_right_side(value)
-        if not (isinstance(value, Constant) and len(self.readers[id(value)]) > 1):
+        if not isinstance(value, Constant):  # a table keeps the rows that calibration did not read
             value = self._picked_into(value)
         spread = self.spread(value) or Spread()
         if id(value) in self._scores:
@@ -116,6 +116,8 @@ class Ranges:
         if isinstance(value, Constant) or value.node is None:
             spread = self.spread(value)
             return bool(spread and spread.beyond(MASKED))
+        if value.node.op is tfl.mul and (spread := self.spread(value)) and max(map(abs, spread.within(MASKED))) > 1e-20:
+            return False  # a large factor of ordinary values is a temperature
         passes_on = value.node.op.moves or value.node.op in _MAKE_MASKS
         return passes_on and any(self._is_mask(x, depth + 1) for x in value.node.inputs)
 
