@@ -65,7 +65,7 @@ CASES = {
         ["SQUARE", "MEAN", "ADD", "RSQRT", "MUL"],
     ),
     "all-pass mask": (lambda ids: torch.where((ids > 3).long() >= 0, ids * 2, -1), IDS, ["MUL"]),
-    "index arithmetic": (lambda x: x.argmax(-1) // 3, ROWS, ["ARG_MAX", "FLOOR_DIV", "CAST"]),
+    "index arithmetic": (lambda x: x.argmax(-1) // 3, IDS.int(), ["ARG_MAX", "FLOOR_DIV", "CAST"]),
     "strided slice": (lambda x: x[..., 1::2], ROWS, ["RESHAPE", "SLICE", "RESHAPE"]),
 }
 
@@ -163,3 +163,70 @@ def test_no_recursion_limit():
         return x
 
     assert assert_converts(chain, ROWS[0]) == ["SIN"] * 600
+
+
+def test_rewrites_that_step_back_along_a_chain_stop_in_time():
+    def chains(x):
+        joined = shifted = x
+        for step in range(200):
+            joined, shifted = torch.cat([joined, x + step]), shifted + 0.01
+        return joined[:1], LINEAR(shifted)
+
+    assert_converts(chains, ROWS[0, :1], tolerance=1e-3)
+
+
+def test_a_slice_that_ends_at_zero_is_empty():
+    assert_converts(
+        lambda x: (x[:, :0], x[:, :0].sum(1) + x[:, 0]), ROWS, also=[(ROWS[:1],)], dynamic=[{0: Dim.DYNAMIC}]
+    )
+
+
+def test_scale_and_shift_of_no_images():
+    x, mask = torch.randn(2, 3, 3, 8), torch.tensor([True, False])
+    assert_converts(lambda x, mask: x[mask] * LINEAR.weight[0] + LINEAR.bias, x, mask, also=[(x, mask & False)])
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_filter_of_a_dynamic_size(groups):
+    small, large = torch.randn(4, 4 // groups, 3, 3), torch.randn(4, 4 // groups, 6, 5)
+    assert_converts(
+        lambda x, taps: F.conv2d(x, taps, padding=1, groups=groups),
+        IMAGE,
+        small,
+        also=[(IMAGE, large)],
+        dynamic=[None, {2: Dim.DYNAMIC, 3: Dim.DYNAMIC}],
+    )
+
+
+def test_a_long_stride_takes_a_tile_past_the_image():
+    shared = nn.Sequential(nn.ZeroPad2d((2, 3, 2, 3)), nn.Conv2d(4, 4, 9, stride=4, groups=4))
+    assert_converts(lambda x: (shared(x), shared(-x)), IMAGE[..., :4, :4])
+
+
+def test_shuffle_of_parts_with_dynamic_widths():
+    def network(x):
+        return LINEAR(x.roll(x.shape[0], 1).view(-1, 2, 4).transpose(1, 2).reshape(-1, 8))
+
+    assert_converts(network, ROWS[0], also=[(ROWS[0, :2],)], dynamic=[{0: Dim.DYNAMIC}])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: (LINEAR(x * 9) + 3 * 2.0**22) - 3 * 2.0**22, lambda x: F.linear(x * 1e-30, LINEAR.weight * 1e9) * 1e31],
+)
+def test_extreme_constants_stay_out_of_the_weights(function):
+    assert_converts(function, ROWS)
+
+
+def test_remainder_of_the_least_int32():
+    assert_converts(lambda x, y: x.long() % y.long(), torch.tensor([-(2**31), 5]).int(), torch.tensor([-1, 3]).int())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+@pytest.mark.parametrize("dynamic", [None, [{0: Dim.DYNAMIC}]])
+def test_a_kernel_that_works_in_place_spares_other_readers(dtype, dynamic):
+    def network(x):
+        shared = 5 - x.cumsum(0, dtype=dtype)
+        return (shared.view(-1, 4) * x.view(-1, 4)).cumsum(0), shared.cumsum(1)
+
+    assert_converts(network, (ROWS[0] * 9).to(dtype), dynamic=dynamic)

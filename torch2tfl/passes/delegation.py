@@ -6,7 +6,7 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import constant
 from torch2tfl.ops.graph import SMALL, Constant, Node, Value
 from torch2tfl.ops.shaping import expanded, reshaped
-from torch2tfl.ops.sizes import is_one, numel, same_shape, static
+from torch2tfl.ops.sizes import is_one, known, numel, same, same_shape, static
 from torch2tfl.passes.rewriting import Stage, plain, rewrite
 
 _REDUCTIONS = (tfl.sum, tfl.mean, tfl.reduce_max, tfl.reduce_min, tfl.reduce_prod, tfl.reduce_any, tfl.reduce_all)
@@ -62,8 +62,13 @@ def slice_from_either_end(node: Node) -> Value | None:
     """STRIDED_SLICE can say "to the end" and "all but the last" of a dynamic axis in constants."""
     if static(*node.begin, *node.size):
         return None
-    end = [begin + size for begin, size in zip(node.begin, node.size, strict=True)]
-    return tfl.strided_slice(node.x, begin=node.begin, end=end, strides=[1] * node.x.ndim)
+    begin, end = list(node.begin), list(map(sum, zip(node.begin, node.size, strict=True)))
+    for axis, length in enumerate(node.x.shape):
+        if same(end[axis], 0) and not same(length, 0):  # XNNPACK reads an end of 0 as "to the end"
+            if not known(length > 0):
+                return None
+            begin[axis] = end[axis] = 1
+    return tfl.strided_slice(node.x, begin=begin, end=end, strides=[1] * node.x.ndim)
 
 
 @rewrite(tfl.reshape, stage=Stage.DELEGATE)
@@ -82,6 +87,8 @@ def scale_and_shift_at_once(node: Node) -> Value | None:
     """x * a + b over the channels of an image is a depthwise convolution of one tap: one pass over memory, not two."""
     scaling = plain(node.x.made_only_for_this_by(tfl.mul))
     if not scaling or node.out.dtype != torch.float32 or scaling.x.ndim != 4 or node.out.ndim != 4:
+        return None
+    if not all(known(size > 0) for size in scaling.x.shape):  # XNNPACK fails on an empty image
         return None
     channels = scaling.x.shape[3]
     if not static(channels) or not all(

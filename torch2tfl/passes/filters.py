@@ -61,8 +61,8 @@ def split_large_depthwise(node: Node) -> Value | None:
     """A convolution is the sum of those by the tiles of its filter."""
     _, height, width, channels = node.filter.shape
     if (
-        height * width <= MOST_DEPTHWISE_TAPS
-        or not isinstance(node.filter, Constant)
+        not isinstance(node.filter, Constant)
+        or height * width <= MOST_DEPTHWISE_TAPS
         or not same(node.x.shape[3], channels)
     ):
         return None
@@ -73,7 +73,8 @@ def split_large_depthwise(node: Node) -> Value | None:
         sizes = [size if static(size) else 1 for size in node.x.shape[1:3]]
         margins = list(map(same_padding, sizes, window_of(node), node.stride))
     x = node.x
-    if not all(known(size > max(pair)) for size, pair in zip(x.shape[1:3], margins, strict=True)):
+    axes = zip(x.shape[1:3], margins, node.stride, strict=True)
+    if any(any(pair) and not known(size >= max(pair) + step) for size, pair, step in axes):
         before, after = ([0, *amounts, 0] for amounts in zip(*margins, strict=True))  # a tile may miss the image
         x, margins = tfl.pad(x, before=before, after=after), [(0, 0), (0, 0)]
     wide = min(width, MOST_DEPTHWISE_TAPS)

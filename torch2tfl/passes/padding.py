@@ -31,7 +31,7 @@ def pad_after_transpose(node: Node) -> Value | None:
 @rewrite(tfl.conv_2d, tfl.depthwise_conv_2d, tfl.max_pool_2d, stage=Stage.FUSE)
 def fold_padding(node: Node) -> Value | None:
     pad = _lowest_pad(node) if node.op is tfl.max_pool_2d else node.x.made_by(tfl.pad)
-    if not pad or node.padding != "VALID" or not static(*pad.before, *pad.after):
+    if not pad or node.padding != "VALID" or not static(*pad.before, *pad.after, *window_of(node)):
         return None
     if any(pad.before[::3] + pad.after[::3]):
         return None

@@ -51,6 +51,8 @@ def in_int32(node: Node) -> list[Value] | None:
         return None
     if not all(within(bounds(x), _INT32) for x in (*operands, *node.outputs)):
         return None
+    if node.op is tfl.floor_mod and bounds(node.x)[0] == _INT32[0] and bounds(node.y)[0] < 0:
+        return None  # the least int32 modulo -1 traps in the processor
     return computed_in(node, torch.int32)
 
 

@@ -15,6 +15,7 @@ class Stage(enum.Enum):
     DELEGATE = enum.auto()  # into forms that XNNPACK takes, which SIMPLIFY would undo
 
 
+DEEPEST = 32  # rewrites within rewrites: one that steps back along a chain would otherwise overflow the stack
 _REWRITES: dict[Op, list[tuple[Stage, Rewrite]]] = {}
 
 
@@ -34,12 +35,17 @@ def rewrite(*ops: Op, stage: Stage = Stage.SIMPLIFY) -> Callable[[Rewrite], Rewr
 
 def sweep(graph: Graph, *stages: Stage) -> Graph:
     table = {op: [function for stage, function in found if stage in stages] for op, found in _REWRITES.items()}
+    depth = 0
 
     def first_that_applies(node: Node) -> Any:
-        for function in table.get(node.op, ()):
+        nonlocal depth
+        depth += 1
+        replacement = None
+        for function in table.get(node.op, ()) if depth <= DEEPEST else ():
             if (replacement := function(node)) is not None:
-                return replacement
-        return None
+                break
+        depth -= 1
+        return replacement
 
     return rebuild(graph, first_that_applies)
 

@@ -28,8 +28,8 @@ def absorb_shuffles(graph: Graph) -> Graph:
     mixed: dict[int, Channels] = {}
 
     def channels(x: Value) -> Channels:
-        if id(x) not in mixed and (joined := x.made_by(tfl.concatenation)) and joined.axis == x.ndim - 1:
-            return [pair for part in joined.parts for pair in mixed.get(id(part)) or own(part)]
+        if id(x) not in mixed and x.node and _joins_channels(x.node):
+            return [pair for part in x.node.parts for pair in mixed.get(id(part)) or own(part)]
         return mixed.get(id(x)) or own(x)
 
     def own(x: Value) -> Channels:
@@ -46,10 +46,10 @@ def absorb_shuffles(graph: Graph) -> Graph:
                 mixed[id(node.out)] = [source[channel] for channel in shuffle[1]]
             elif not any(id(x) in mixed for x in node.inputs):
                 continue
-            elif node.op is tfl.concatenation and node.axis == node.out.ndim - 1 and static(node.out.shape[-1]):
+            elif _joins_channels(node):
                 mixed[id(node.out)] = [pair for part in node.parts for pair in channels(part)]
             elif node.op is tfl.slice and same_shape(node.size[:-1], node.x.shape[:-1]):
-                if static(node.begin[-1], node.size[-1]):
+                if static(node.begin[-1], node.size[-1]) and node.size[-1]:
                     mixed[id(node.out)] = channels(node.x)[node.begin[-1] :][: node.size[-1]]
             elif id(node.inputs[0]) in mixed and (reader := _read(node, mixed[id(node.inputs[0])])):
                 if isinstance(reader, Value):
@@ -58,6 +58,11 @@ def absorb_shuffles(graph: Graph) -> Graph:
                     mixed[id(node.out)] = reader
     absorbed = replace(graph, nodes=builder.nodes, outputs=[new.get(id(x), x) for x in graph.outputs]).pruned()
     return absorbed if not any(_shuffle(node) for node in absorbed.nodes) else graph
+
+
+def _joins_channels(node: Node) -> bool:
+    last = node.op is tfl.concatenation and node.axis == node.out.ndim - 1
+    return last and static(*(part.shape[-1] for part in node.parts))
 
 
 def _shuffle(node: Node) -> tuple[Value, list[int]] | None:

@@ -12,17 +12,20 @@ from torch2tfl.passes.rewriting import Stage, plain, rewrite
 # For each layer, the axis of its filter that runs over the output's channels.
 _OUTPUT_AXIS = {tfl.conv_2d: 0, tfl.transpose_conv: 0, tfl.fully_connected: 0, tfl.depthwise_conv_2d: 3}
 LARGEST_SHIFT = 16  # a larger one may cancel its input, and folding it would lose that input's precision
+LARGEST_BIAS = 2**14  # a layer sums on top of its bias, and (y + 2**23) - 2**23 is a way to round
+LARGEST_FACTOR = 1e20  # scaled weights must not overflow where the scaled result does not
 
 
 def _per_channel(node: Node) -> Value | None:
-    """The right operand as a vector over the last axis, if it is a finite constant that varies along no other."""
+    """The right operand as a vector over the last axis, if it is a moderate constant that varies along no other."""
     y = node.y
     if not isinstance(y, Constant) or y.dtype != torch.float32 or not 0 < node.x.ndim >= y.ndim:
         return None
     channels = node.x.shape[-1]
     if not static(channels) or not all(map(is_one, y.shape[:-1])) or y.numel() not in (1, channels):
         return None
-    usable = y.tensor().isfinite().all() and (node.op is not tfl.div or (y.tensor().abs() > 1e-20).all())
+    sizes = y.tensor().abs().reciprocal() if node.op is tfl.div else y.tensor().abs()
+    usable = (sizes < (LARGEST_BIAS if node.op in (tfl.add, tfl.sub) else LARGEST_FACTOR)).all()
     return expanded(reshaped(y, [y.numel()]), [channels]) if usable else None
 
 
@@ -39,7 +42,7 @@ def _bias(layer: Node) -> Value:
 @rewrite(tfl.add, tfl.sub, tfl.mul, tfl.div, stage=Stage.FUSE)
 def into_the_layer_before(node: Node) -> Value | None:
     layer = plain(node.x.made_only_for_this_by(*_OUTPUT_AXIS))
-    if not layer or not isinstance(_bias(layer), Constant) or not (vector := _per_channel(node)):
+    if not layer or not (vector := _per_channel(node)) or not isinstance(_bias(layer), Constant):
         return None
     if node.op in (tfl.add, tfl.sub):
         return layer.again(bias=node.op(_bias(layer), vector), activation=node.activation)
