@@ -122,13 +122,16 @@ def table(shape):
     return (torch.arange(count) * 2.3 + count).sin().reshape(shape)
 
 
-def program(seed, length=14):
-    """The source of `def f(a, b, c)`, the function itself, and a maker of arguments for it."""
+def program(seed, length=14, batches=()):
+    """The source of `def f(a, b, c)`, the function itself, and a maker of arguments for it.
+
+    With `batches`, the first axis of `a` and `b` may have any of these sizes, and by default has the first.
+    """
     rng = random.Random(seed)
     shape = [rng.choice([1, 2, 3, 4, 6]) for _ in range(rng.randint(2, 5))]
 
-    def arguments():
-        return torch.randn(shape), torch.randint(-9, 9, shape), torch.randn(shape[-1])
+    def arguments(batch=batches[0] if batches else shape[0]):
+        return torch.randn(batch, *shape[1:]), torch.randint(-9, 9, (batch, *shape[1:])), torch.randn(shape[-1])
 
     def compiled(lines, results):
         source = "\n    ".join(["def f(a, b, c):", "v0, v1, v2 = a.clone(), b.clone(), c.clone()", *lines, results])
@@ -143,7 +146,10 @@ def program(seed, length=14):
         first, second = rng.choice([count - 1] * 2 * count + list(range(count))), rng.randrange(count)
         try:
             line = f"x, y = v{first}, v{second}; v{count} = {rng.choice(STEPS)(rng, values[first], values[second])}"
-            trial = compiled([*lines, line], f"return {', '.join(f'v{i}' for i in range(count + 1))}")[1](*example)
+            function = compiled([*lines, line], f"return {', '.join(f'v{i}' for i in range(count + 1))}")[1]
+            trial = function(*example)
+            for batch in batches[1:]:
+                function(*arguments(batch))
         except (RuntimeError, ValueError, IndexError, TypeError, AttributeError):
             continue
         overlapping = "_(" in line and 0 in values[first].stride()
