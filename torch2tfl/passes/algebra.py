@@ -42,8 +42,8 @@ def merge_factors(node: Node) -> Value | None:
     """(x * a) * b is x * (a * b), for numbers whose product neither overflows nor vanishes."""
     inner = plain(node.x.made_only_for_this_by(tfl.mul))
     if inner and node.out.dtype == torch.float32 and all(isinstance(y, Constant) for y in (inner.y, node.y)):
-        numbers = [uniform(y) if y.numel() == 1 else None for y in (inner.y, node.y)]
-        if None not in numbers and 1e-20 < abs(math.prod(numbers)) < 1e20:
+        numbers = [uniform(y) for y in (inner.y, node.y) if y.numel() == 1]
+        if len(numbers) == 2 and 1e-20 < abs(math.prod(numbers)) < 1e20:
             return node.again(inner.x, tfl.mul(inner.y, node.y))
     return None
 

@@ -58,7 +58,8 @@ def towards_the_layer_before(node: Node) -> Value | None:
     """Step over the reshapes and transposes that follow a layer, where they keep the operand's meaning."""
     operand = node.inputs[-1]
     number = len(node.inputs) == 1 or (isinstance(operand, Constant) and operand.numel() == 1)
-    moves, x = [], node.x
+    moves: list[Node] = []
+    x = node.x
     while len(moves) < 4 and (move := x.made_only_for_this_by(tfl.reshape, tfl.transpose)):
         moves.append(move)
         x = move.x
