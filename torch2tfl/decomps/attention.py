@@ -1,7 +1,5 @@
 """Scaled dot-product attention."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -25,11 +23,7 @@ def attention(
 ) -> Tensor:
     if enable_gqa:
         key, value = (_for_each_head(x, query.shape[-3]) for x in (key, value))
-    factor = torch.scalar_tensor(query.shape[-1]).rsqrt() if scale is None else scale
-    scores = (query * factor) @ key.mT
-    if causal:
-        rows, columns = (torch.arange(size, dtype=torch.int32) for size in scores.shape[-2:])
-        scores = scores + torch.where(columns <= rows[:, None], 0.0, -torch.inf)
+    scores = _scores(query, key, causal, scale)
     if mask is None:
         return _weights(scores, dropout) @ value
     # A row that may attend to nothing gives zeros in PyTorch, where SOFTMAX would give NaN.
@@ -37,6 +31,15 @@ def attention(
     alive = allowed.any(-1, keepdim=True)
     bias = torch.where(allowed | ~alive, 0.0, -torch.inf) if mask is allowed else torch.where(alive, mask, 0.0)
     return (_weights(scores + bias, dropout) @ value) * alive
+
+
+def _scores(query: Tensor, key: Tensor, causal: bool, scale: float | None) -> Tensor:
+    factor = torch.scalar_tensor(query.shape[-1]).rsqrt() if scale is None else scale
+    scores = (query * factor) @ key.mT
+    if not causal:
+        return scores
+    rows, columns = (torch.arange(size, dtype=torch.int32) for size in scores.shape[-2:])
+    return scores + torch.where(columns <= rows[:, None], 0.0, -torch.inf)
 
 
 def _weights(scores: Tensor, dropout: float) -> Tensor:
@@ -55,13 +58,18 @@ def flash_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    *options: Any,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The second result serves only the backward pass."""
-    result = attention(query, key, value, attn_mask, *options, scale=scale, enable_gqa=True)
-    return result, query.new_zeros(query.shape[:-1])
+    """The second result, which is seldom read and then pruned, is each row's logsumexp, or 0 for a row masked whole."""
+    result = attention(query, key, value, attn_mask, dropout, causal, scale=scale, enable_gqa=True)
+    scores = _scores(query, _for_each_head(key, query.shape[-3]), causal, scale)
+    if attn_mask is None:
+        return result, scores.logsumexp(-1)
+    return result, torch.where((attn_mask > -torch.inf).any(-1), (scores + attn_mask).logsumexp(-1), 0.0)
 
 
 @register_decomp(aten._safe_softmax.default)

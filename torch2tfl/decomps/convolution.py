@@ -122,3 +122,8 @@ def _by_phases(x: Tensor, weight: Tensor, stride: Numbers, groups: int) -> Tenso
     y = y.unflatten(1, (y.shape[1] // math.prod(stride), *stride))
     y = y.permute(0, 1, *(axis for i in range(count) for axis in (2 + count + i, 2 + i)))
     return y.view(*y.shape[:2], *(y.shape[2 + 2 * i] * step for i, step in enumerate(stride)))
+
+
+@register_decomp(aten.conv_tbc.default)
+def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, padding: int = 0) -> Tensor:
+    return torch.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=padding).permute(2, 0, 1)

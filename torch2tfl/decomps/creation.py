@@ -70,6 +70,29 @@ def arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return (steps * step + start).to(dtype or exact)
 
 
+def _stored(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Folding leaves a long result to a rule. This one stores it all the same."""
+    if any(isinstance(x, Tensor) or is_symbolic(x) for x in args):
+        return NotImplemented
+    with untraced():
+        return traced(op(*args, **kwargs))
+
+
+def _spaced(op: Any, *args: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    if dtype is None or dtype.is_floating_point:
+        return NotImplemented
+    if (result := _stored(op, *args, dtype=dtype)) is NotImplemented:
+        raise Unsupported("PyTorch truncates these integers from float64, which a file lacks. Ask for floats.")
+    return result
+
+
+_WINDOWS = (aten.bartlett_window, aten.blackman_window, aten.hamming_window, aten.hann_window, aten.kaiser_window)
+for _op in (*_WINDOWS, aten.fft_fftfreq, aten.fft_rfftfreq):
+    register_decomp(_op)(lambda *args, op=_op, **kwargs: _stored(op, *args, **kwargs))
+for _op in (aten.linspace, aten.logspace):
+    register_decomp(_op)(lambda *args, op=_op, **kwargs: _spaced(op, *args, **kwargs))
+
+
 @register_decomp(aten._to_copy.default)
 def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, layout: Any = None, **_: Any) -> Tensor:
     if layout not in (None, torch.strided):
@@ -79,6 +102,17 @@ def to_copy(x: Tensor, *, dtype: torch.dtype | None = None, layout: Any = None, 
     if x.is_floating_point() and dtype in (torch.uint8, torch.int8, torch.int16):
         x = x.int()  # from there, a value out of range wraps as it does in PyTorch
     return tfl.cast(x, dtype=file_dtype(dtype))
+
+
+def _in_any_format(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """A file has no memory formats, and PyTorch would branch on sizes to see whether a tensor is in one."""
+    plain = [x for x in args if not isinstance(x, torch.memory_format)]
+    asked = kwargs.pop("memory_format", None) is not None or len(plain) < len(args)
+    return op(*plain, **kwargs) if asked else NotImplemented
+
+
+for _op in (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other):
+    register_decomp(_op)(lambda *args, op=_op, **kwargs: _in_any_format(op, *args, **kwargs))
 
 
 @register_decomp(aten.clone.default, aten.lift_fresh_copy.default, aten.alias_copy.default, aten.detach_copy.default)

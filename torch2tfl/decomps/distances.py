@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch2tfl.decomps.operands import promote, replaced
 from torch2tfl.decomps.registry import register_decomp
 from torch2tfl.decomps.tracing import regions
-from torch2tfl.ops.sizes import known, numel, static
+from torch2tfl.ops.sizes import broadcast_shapes, known, numel, static
 
 aten = torch.ops.aten
 MOST_DIFFERENCES = 2**22  # elements held at once; beyond that, distances are summed a coordinate at a time
@@ -70,3 +71,17 @@ def pdist(x: Tensor, order: float = 2) -> Tensor:
         rows, columns = (at[:, None] < at).nonzero().unbind(1)
     pairs = (rows * x.shape[0] + columns).view(x.shape[0] * (x.shape[0] - 1) // 2)
     return cdist(x, x, order, mode=2).flatten().index_select(0, pairs)
+
+
+@register_decomp(aten.cosine_similarity.default)
+def cosine_similarity(x: Tensor, y: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """Each side is normalised before it is broadcast, except along `dim`, where the copies count in its norm."""
+    x, y = promote(x, y)
+    shape = broadcast_shapes(x.shape, y.shape)
+
+    def unit(z: Tensor) -> Tensor:
+        own = [*[1] * (len(shape) - z.ndim), *z.shape]
+        z = z.expand(replaced(own, dim % len(shape), shape[dim])) if shape else z
+        return z / torch.linalg.vector_norm(z, 2, dim, keepdim=True).clamp(min=eps)
+
+    return (unit(x) * unit(y)).sum(dim)

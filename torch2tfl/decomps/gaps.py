@@ -28,6 +28,9 @@ REASONS: dict[str, str] = {
     ),
     **_each("special_airy_ai", "TFLite has no Airy function."),
     **_each("coalesce smm sspaddmm hspmm to_sparse _to_sparse sparse_sampled_addmm", "TFLite has no sparse tensors."),
+    **_each("resize resize_as", "It exposes a tensor's memory, which a file does not have. reshape and pad convert."),
+    **_each("cov corrcoef", "torch.export cannot capture it. Centre the rows and multiply them instead."),
+    **_each("chalf", "A file holds complex values as pairs of float32."),
     **_each("hash_tensor", "It hashes the bits of float64 values, which a file does not have."),
 }
 
@@ -39,6 +42,8 @@ LIMITS: dict[str, str] = {
     ),
     **_each("upsample_bilinear2d upsample_bicubic2d", "Floats only: PyTorch interpolates integers in fixed point."),
     **_each("linalg_lstsq", "The drivers 'gels' and 'gelsy': with others, a shape depends on the rank."),
+    **_each("unique_consecutive", "Not with dim=-1, for which torch.export records a wrong shape."),
+    **_each("linspace logspace", "As integers, only with static arguments: PyTorch truncates them from float64."),
     **_each("torchvision.nms", "A threshold from 0 to 1."),
 }
 

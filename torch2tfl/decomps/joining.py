@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch2tfl.decomps.operands import axis_of, promote, replaced
 from torch2tfl.decomps.registry import register_decomp
-from torch2tfl.decomps.views import from_the_start, slice_bounds
+from torch2tfl.decomps.views import from_the_start, slice_bounds, window
 from torch2tfl.ops import tfl
 from torch2tfl.ops.sizes import Size, is_one, same
 
@@ -72,5 +72,7 @@ def slice_scatter(
 
 @register_decomp(aten.select_scatter.default)
 def select_scatter(x: Tensor, new: Tensor, dim: int, index: Size) -> Tensor:
-    index = from_the_start(index, x.shape[dim])
-    return slice_scatter(x, new.unsqueeze(axis_of(dim, x.ndim)), dim, index, index + 1)
+    """The index is in range, so the bounds need no clamps, and the parts' lengths provably add up."""
+    axis, index = axis_of(dim, x.ndim), from_the_start(index, x.shape[dim])
+    before, after = window(x, axis, 0, index), window(x, axis, index + 1, x.shape[axis] - index - 1)
+    return torch.cat([before, new.to(x.dtype).unsqueeze(axis), after], axis)

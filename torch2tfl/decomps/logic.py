@@ -41,6 +41,18 @@ register_decomp(aten.bitwise_or, aten.__or__)(_promoting(lambda x, y: x - (x & y
 register_decomp(aten.bitwise_xor, aten.__xor__)(_promoting(tfl.bitwise_xor, tfl.not_equal))
 
 
+def _ignoring_nan(op: Binary) -> Binary:
+    def rule(x: Tensor, y: Tensor) -> Tensor:
+        x, y = promote(x, y)
+        return torch.where(x.isnan(), y, torch.where(y.isnan(), x, op(x, y))) if x.is_floating_point() else op(x, y)
+
+    return rule
+
+
+register_decomp(aten.fmax)(_ignoring_nan(torch.maximum))
+register_decomp(aten.fmin)(_ignoring_nan(torch.minimum))
+
+
 @register_decomp(aten.logical_not)
 def logical_not(x: Tensor) -> Tensor:
     return tfl.logical_not(x.bool())

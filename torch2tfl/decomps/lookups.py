@@ -11,7 +11,7 @@ from torch2tfl.decomps.scattering import tally, written
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.decomps.tracing.symbols import item
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, same
+from torch2tfl.ops.sizes import Size, known, same
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # as ATen numbers a loss's reduction
@@ -31,7 +31,15 @@ def embedding_renorm(table: Tensor, ids: Tensor, most: float, p: float) -> Tenso
     return written(table, 0, ids.flatten(), torch.where(norm > most, rows * (most / (norm + 1e-7)), rows))
 
 
-@register_decomp(aten.embedding_bag, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@register_decomp(aten.embedding_bag)
+def public_embedding_bag(table: Tensor, *args: Any) -> tuple[Tensor, None, None, None]:
+    """Here a negative padding index counts from the end. In the private forms it means none."""
+    if len(args) == 8 and args[-1] is not None:
+        args = (*args[:-1], args[-1] + table.shape[0] if args[-1] < 0 else args[-1])
+    return embedding_bag(table, *args)
+
+
+@register_decomp(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def embedding_bag(
     table: Tensor,
     ids: Tensor,
@@ -47,7 +55,7 @@ def embedding_bag(
     length, count = ids.shape[0], offsets.shape[0] - include_last_offset
     rows = table.index_select(0, ids) if weights is None else table.index_select(0, ids) * weights[:, None]
     bags = tally(offsets, length + 1).cumsum(0, dtype=torch.int32)[:length] - 1
-    if padding is not None and padding >= 0:
+    if padding is not None and not known(padding < 0):
         bags = torch.where(ids == padding, count, bags)  # a further bag, which is dropped
     empty = table.new_zeros(count + 1, table.shape[1])
     return written(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)[:count], None, None, None

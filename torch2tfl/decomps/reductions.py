@@ -9,7 +9,7 @@ from torch import Tensor
 from torch2tfl.decomps.operands import axes_of, axis_of
 from torch2tfl.decomps.registry import register_decomp
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import numel
+from torch2tfl.ops.sizes import Size, is_one, numel, static
 
 aten = torch.ops.aten
 Dims = int | Sequence[int] | None
@@ -28,6 +28,17 @@ def _accumulator(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 @register_decomp(aten.sum)
 def sum_(x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     return _reduce(tfl.sum, _accumulator(x, dtype), dims, keepdim)
+
+
+@register_decomp(aten.sum_to_size.default)
+def sum_to_size(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    if static(*x.shape, *shape):
+        return NotImplemented
+    extra = x.ndim - len(shape)
+    axes = [
+        axis for axis, size in enumerate(x.shape) if axis < extra or (is_one(shape[axis - extra]) and not is_one(size))
+    ]
+    return x.sum(axes, keepdim=True).view(shape) if axes else x
 
 
 @register_decomp(aten.prod)
@@ -94,7 +105,9 @@ def var_mean(x: Tensor, dims: Dims = None, *, correction: Any = None, keepdim: b
     centre = mean(x, dims, keepdim=True)
     freedom = (torch.scalar_tensor(count) - (1 if correction is None else correction)).clamp(min=0)
     variance = mean((x - centre).square(), dims, keepdim)
-    return variance if correction == 0 else variance * (count / freedom), centre.view(variance.shape)
+    if correction != 0:  # with no freedom, the quotient is an infinity that a kernel would clamp
+        variance = variance * (count / freedom) if static(count) else variance * count / freedom
+    return variance, centre.view(variance.shape)
 
 
 @register_decomp(aten.var.correction)

@@ -139,3 +139,13 @@ def rrelu(x: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = F
     if not training:
         return aten.leaky_relu(x, (low + high) / 2)
     return torch.where(x > 0, x, x * (rand(x.shape) * (high - low) + low))
+
+
+@register_decomp(aten.rrelu_with_noise_functional.default)
+def rrelu_with_noise(
+    x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, *_: Any
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        return rrelu(x, low, high), noise
+    slopes = torch.where(x > 0, 1.0, rand(x.shape) * (high - low) + low)
+    return x * slopes, slopes

@@ -57,3 +57,13 @@ register_decomp(aten.cummin.default)(_extreme(torch.minimum))
 @register_decomp(aten.logcumsumexp.default, aten._logcumsumexp.default)
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return _running(x, dim, torch.logaddexp)
+
+
+@register_decomp(aten.diff.default)
+def diff(x: Tensor, n: int = 1, dim: int = -1, before: Tensor | None = None, after: Tensor | None = None) -> Tensor:
+    if n:
+        x = torch.cat([part for part in (before, x, after) if part is not None], dim)
+    for _ in range(n):
+        later, earlier = aten.slice.Tensor(x, dim, 1, None), aten.slice.Tensor(x, dim, 0, -1)
+        x = later != earlier if x.dtype == torch.bool else later - earlier
+    return x

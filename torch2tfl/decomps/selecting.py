@@ -12,6 +12,7 @@ from torch2tfl.decomps.scattering import scattered, tally
 from torch2tfl.decomps.sorting import ranked, run_starts
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.decomps.tracing.symbols import item
+from torch2tfl.errors import Unsupported
 from torch2tfl.ops import tfl
 from torch2tfl.ops.sizes import Size, greatest, is_one, numel, static
 
@@ -130,4 +131,6 @@ def unique_dim(x: Tensor, dim: int, *_: bool) -> Triple:
 
 @register_decomp(aten.unique_consecutive.default)
 def unique_consecutive(x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Triple:
+    if dim == -1:
+        raise Unsupported(f"torch.export records a wrong shape for dim=-1. Write dim={max(x.ndim - 1, 0)}.")
     return _distinct(x, dim, False, inverse, counts)

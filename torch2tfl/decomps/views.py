@@ -120,7 +120,7 @@ def slice_bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size
     return begin, greatest(clamped(end, size), begin)
 
 
-def _window(x: Tensor, axis: int, begin: Size, length: Size) -> Tensor:
+def window(x: Tensor, axis: int, begin: Size, length: Size) -> Tensor:
     if same(length, x.shape[axis]):
         return x
     return _moved(tfl.slice, x, begin=replaced([0] * x.ndim, axis, begin), size=replaced(x.shape, axis, length))
@@ -131,7 +131,7 @@ def slice_(x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None 
     axis = axis_of(dim, x.ndim)
     begin, end = slice_bounds(x.shape[axis], start, end)
     if same(step, 1) or known(end - begin <= step):
-        return _window(x, axis, begin, end - begin if same(step, 1) else least(end - begin, 1))
+        return window(x, axis, begin, end - begin if same(step, 1) else least(end - begin, 1))
     lists = {"begin": ([0] * x.ndim, begin), "end": (x.shape, end), "strides": ([1] * x.ndim, step)}
     return _moved(tfl.strided_slice, x, **{name: replaced(idle, axis, own) for name, (idle, own) in lists.items()})
 
@@ -139,7 +139,7 @@ def slice_(x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None 
 @register_decomp(aten.select.int)
 def select(x: Tensor, dim: int, index: Size) -> Tensor:
     axis = axis_of(dim, x.ndim)
-    row = _window(x, axis, from_the_start(index, x.shape[axis]), 1)
+    row = window(x, axis, from_the_start(index, x.shape[axis]), 1)
     return _moved(tfl.reshape, row, shape=[*x.shape[:axis], *x.shape[axis + 1 :]])
 
 
@@ -167,6 +167,18 @@ def chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
         return NotImplemented
     size = ceil_div(x.shape[dim], chunks)
     return [aten.slice.Tensor(x, dim, i * size, (i + 1) * size) for i in range(chunks)]
+
+
+@register_decomp(aten.tensor_split.sections)
+def tensor_split(x: Tensor, count: int, dim: int = 0) -> list[Tensor]:
+    """The first parts are one longer, as far as the remainder goes."""
+    starts = [x.shape[dim] // count * i + least(x.shape[dim] % count, i) for i in range(count)]
+    return [aten.slice.Tensor(x, dim, *bounds) for bounds in itertools.pairwise([*starts, None])]
+
+
+register_decomp(aten.vsplit.int)(lambda x, count: x.tensor_split(count, 0))
+register_decomp(aten.hsplit.int)(lambda x, count: x.tensor_split(count, min(x.ndim - 1, 1)))
+register_decomp(aten.dsplit.int)(lambda x, count: x.tensor_split(count, 2))
 
 
 @register_decomp(aten.unbind.int)

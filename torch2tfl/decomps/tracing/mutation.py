@@ -76,6 +76,8 @@ def mutate(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if "dtype" in accepted and options.get("dtype") is None and not any(isinstance(x, Tensor) for x in args):
             options["dtype"] = targets[0].dtype
         results = functional(*args, **options)
+    elif (written := _written(op)) != [0]:
+        return _mutate_others(op, functional, written, args, kwargs)
     else:
         targets, results = [args[0]], functional(*args, **kwargs)
     for target, result in zip(targets, results if isinstance(results, tuple) else [results], strict=True):
@@ -87,6 +89,28 @@ def mutate(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         else:
             target.cell.write(result.to(target.dtype).reshape(target.shape))
     return None if not op._schema.returns else targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _written(op: OpOverload) -> list[int]:
+    return [
+        i for i, argument in enumerate(op._schema.arguments) if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def _mutate_others(
+    op: OpOverload, functional: OpOverload, written: list[int], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """The functional form returns the operator's own results, then the new contents of what else it writes to."""
+    results, count = functional(*args, **kwargs), len(op._schema.returns)
+    results = results if isinstance(results, tuple) else (results,)
+    for position, new in zip(written, results[len(results) - len(written) :], strict=True):
+        target = args[position] if position < len(args) else kwargs.get(op._schema.arguments[position].name)
+        if target is not None:
+            for part, value in zip(target, new, strict=True) if isinstance(target, list) else [(target, new)]:
+                part.cell.write(value.to(part.dtype))
+    if count == 1:
+        return args[written[0]] if op._schema.returns[0].alias_info else results[0]
+    return results[:count] or None
 
 
 def _become(x: Traced, other: Traced) -> None:

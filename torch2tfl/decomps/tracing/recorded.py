@@ -32,7 +32,9 @@ class Checker:
         targets = {node.target for graph in graphs for node in graph.nodes}
         self.mutates = any(isinstance(target, OpOverload) and target._schema.is_mutable for target in targets)
         self._theirs = functools.cache(lambda expr: expr.xreplace(examples))
-        self._ours = functools.cache(lambda expr: expr.xreplace({s: symbols.examples[s] for s in symbols.names}))
+        self._ours = functools.cache(  # doit: PyTorch leaves such terms as Max(2, 3) standing
+            lambda expr: sympy.sympify(expr.xreplace({s: symbols.examples[s] for s in symbols.names})).doit()
+        )
 
     def check(self, node: fx.Node, args: Any, result: Any, user_rules: list[Rule]) -> Any:
         like = node.meta.get("val")
