@@ -16,7 +16,7 @@ RULE, DECOMPOSITION = "built-in rule", "PyTorch's decomposition"
 
 # Names that no model calls: private ones, in-place twins, gradients, and the kernels of other backends and layouts.
 _CLUTTER = re.compile(
-    r"^_|_$|backward|_forward$|_functional$|^(sym|slow|thnn|cudnn|miopen|mkldnn|fbgemm|quantized|nested|lift)(_|$)"
+    r"^_|_$|backward|_forward$|_cachemask$|_functional$|^(sym|slow|thnn|cudnn|miopen|mkldnn|fbgemm|quantized|nested|lift)(_|$)"
     r"|sparse|dense|qparams|^(data|get_gradients|pin_memory)$"
 )
 
