@@ -230,3 +230,12 @@ def test_a_kernel_that_works_in_place_spares_other_readers(dtype, dynamic):
         return (shared.view(-1, 4) * x.view(-1, 4)).cumsum(0), shared.cumsum(1)
 
     assert_converts(network, (ROWS[0] * 9).to(dtype), dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dynamic"), [((512, 512), None), ((512, 512), [{2: Dim.DYNAMIC}]), ((200_001,), None)]
+)
+def test_statistics_of_a_large_flat_input(shape, dynamic):
+    count = len(shape)
+    network = nn.Sequential(getattr(nn, f"Conv{count}d")(1, 4, 1), getattr(nn, f"InstanceNorm{count}d")(4))
+    assert_converts(network, 0.7 + 0.01 * torch.randn(1, 1, *shape), dynamic=dynamic, tolerance=2e-3)

@@ -11,6 +11,7 @@ from torch2tfl.passes import (  # noqa: F401 - importing a module registers its 
     padding,
     products,
     ranges,
+    sums,
     weights,
 )
 from torch2tfl.passes.concatenation import narrow_concatenations
