@@ -200,7 +200,8 @@ def test_wrappers_are_taken_off():
     assert as_source(nn.DataParallel(net)) is net
 
 
-def test_distributions_in_forward():
+def test_distributions_in_forward(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     assert_converts(lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x * 2), torch.randn(3))
     with pytest.raises(ValueError, match="scale"):
         torch.distributions.Normal(0.0, -1.0)
@@ -221,3 +222,9 @@ def test_a_scripted_submodule_is_named():
     network = torch.nn.Sequential(torch.nn.ReLU(), torch.jit.script(torch.nn.Linear(4, 4)))
     with pytest.raises(ConversionError, match="1 of Sequential is TorchScript"):
         torch2tfl.convert(network, torch.ones(4))
+
+
+@pytest.mark.parametrize(("args", "hint"), [((1, 4), r"torch.randn\(1, 4\)"), (X.numpy(), "torch.from_numpy")])
+def test_what_is_not_a_tensor_gets_a_way_forward(args, hint):
+    with pytest.raises(ConversionError, match=hint):
+        torch2tfl.convert(nn.ReLU(), args)

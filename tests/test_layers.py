@@ -118,3 +118,9 @@ def test_recurrent_of_any_length_and_batch(make):
 
 def test_recurrent_with_given_state():
     assert_converts(nn.LSTM(3, 5), torch.randn(12, 2, 3), (torch.randn(1, 2, 5), torch.randn(1, 2, 5)))
+
+
+def test_audio_stack_of_any_length():
+    network = nn.Sequential(nn.Conv1d(3, 4, 3, 2), nn.MaxPool1d(3, 2, 1), nn.AvgPool1d(2), nn.AdaptiveAvgPool1d(1))
+    others = [(torch.randn(1, 3, length),) for length in (7, 50)]
+    assert_converts(network, torch.randn(2, 3, 21), also=others, dynamic=[{0: ANY, 2: ANY}])

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.export import Dim, ExportedProgram
@@ -117,6 +118,8 @@ def _check_arguments(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dic
     takes = f"{name}.forward takes ({', '.join(signature.parameters)})"
     if signature.parameters and not args and not kwargs:
         raise ConversionError(f"no example input: {takes}. Give one, as in convert(model, (torch.randn(1, 3, 8, 8),)).")
+    if len(args) > 1 and not kwargs and all(isinstance(arg, int) for arg in args):
+        raise ConversionError(f"{args} is a shape. Give an example tensor, as in convert(model, torch.randn{args}).")
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -127,7 +130,9 @@ def _check_arguments(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dic
             raise ConversionError(f"input {path[0]} is sparse or nested, and a file takes only dense tensors")
         if not isinstance(value, torch.Tensor | int | float | str | None):
             hint = "Give tensors, numbers or strings, in tuples, lists or dicts"
-            if is_dataclass(value):
+            if isinstance(value, np.ndarray):
+                hint = "Give a tensor, as torch.from_numpy makes"
+            elif is_dataclass(value):
                 hint += f", or call torch.export.register_dataclass({type(value).__name__}) first"
             raise ConversionError(f"input {path[0]} holds a value of type {type(value).__name__}. {hint}.")
 

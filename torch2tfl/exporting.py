@@ -20,7 +20,7 @@ from unittest import mock
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuardPythonPrinter
+from torch.fx.experimental.symbolic_shapes import DimConstraints, ShapeEnv, ShapeGuardPythonPrinter
 
 from torch2tfl.borrowing import borrowed
 from torch2tfl.diagnosis import in_model_code, locate
@@ -49,6 +49,8 @@ def export(
         caught = stack.enter_context(_quiet())
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))
+            # The solver only words export's suggested fixes, and fails on some guards after the graph is complete.
+            stack.enter_context(mock.patch.object(DimConstraints, "solve", lambda _: None))
             _spell_out_keywords(module, kwargs)
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     messages = [str(warning.message) for warning in caught if "assigned during export" in str(warning.message)]

@@ -17,6 +17,7 @@ aten = torch.ops.aten
 def operators_whole() -> Iterator[None]:
     recurrent = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
     shape_rules = {**dict.fromkeys(recurrent, _recurrent_shapes), aten.istft.default: _istft_shape}
+    shape_rules[aten.max_pool1d.default] = _max_pool1d
     keys = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
     with contextlib.ExitStack() as stack:
         for operator, rule in shape_rules.items():
@@ -40,6 +41,11 @@ def _recurrent_shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...
         torch._check(part.shape[1] == steps.shape[1], lambda: "the state's batch size is not the input's")
     output = x.new_empty(*steps.shape[:2], states[0].shape[2] * (2 if bidirectional else 1))
     return output.transpose(0, 1) if batch_first else output, *(part.new_empty(part.shape) for part in states)
+
+
+def _max_pool1d(x: Tensor, *options: Any) -> Tensor:
+    """Without gradients, PyTorch takes a shortcut that fixes the length."""
+    return aten.max_pool1d_with_indices(x, *options)[0]
 
 
 def _istft_shape(
