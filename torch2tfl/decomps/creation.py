@@ -111,8 +111,8 @@ def _in_any_format(op: Any, *args: Any, **kwargs: Any) -> Tensor:
     return op(*plain, **kwargs) if asked else NotImplemented
 
 
-for _op in (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other):
-    register_decomp(_op)(lambda *args, op=_op, **kwargs: _in_any_format(op, *args, **kwargs))
+for _to in (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other):
+    register_decomp(_to)(lambda *args, op=_to, **kwargs: _in_any_format(op, *args, **kwargs))
 
 
 @register_decomp(aten.clone.default, aten.lift_fresh_copy.default, aten.alias_copy.default, aten.detach_copy.default)

@@ -60,12 +60,12 @@ class Checker:
         """`as_strided` speaks of memory. Give it the base tensor, with its axes in the order that they lie there."""
         if node.target not in (aten.as_strided.default, aten.as_strided_.default, aten.as_strided_copy.default):
             return args
-        x, size, stride, offset = (*args, None)[:4]
+        x, (size, stride, offset) = args[0], (*args, None)[1:4]
         source: Any = node.args[0]
         offset = source.meta["val"].storage_offset() if offset is None else offset
         while isinstance(source.target, OpOverload) and _share(source.meta["val"], source.all_input_nodes[:1]):
             source = source.all_input_nodes[0]
-        cell, base = x.cell, source.meta["val"]
+        cell, base = traced(x).cell, source.meta["val"]
         while cell.view:
             cell = cell.view.parent
         if source.op == "placeholder":
@@ -95,7 +95,7 @@ class Checker:
             return False
         for ours, theirs in zip(x.shape, like.shape, strict=True):
             ours = self._ours(expression(ours)) if is_symbolic(ours) else ours
-            theirs = self._theirs(theirs.node.expr) if is_symbolic(theirs) else theirs
+            theirs = self._theirs(theirs.node.expr) if isinstance(theirs, torch.SymInt) else theirs
             if ours != theirs and not any(getattr(size, "free_symbols", ()) for size in (ours, theirs)):
                 return False
         return True
@@ -118,10 +118,10 @@ class Checker:
             fakes = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
             with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
                 again = node.target(*fakes[0], **fakes[1])  # type: ignore[operator]
-            return x if _share(_listed(again)[position], node.all_input_nodes) else x.cell.copy()
+            return x if _share(_listed(again)[position], node.all_input_nodes) else traced(x).cell.copy()
         if theirs and not ours:
             for tensor in (x, *sources):
-                tensor.cell.memory.read_only = True
+                traced(tensor).cell.memory.read_only = True
         return x
 
 

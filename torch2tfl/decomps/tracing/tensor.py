@@ -16,6 +16,7 @@ from torch2tfl.ops.graph import Constant, Value
 
 # Within this context, torch operators compute for real.
 untraced = torch._C._DisableTorchDispatch
+_CPU = torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -74,13 +75,13 @@ class Traced(Tensor):
     """Always looks contiguous. A complex one holds a real value with a last axis of 2."""
 
     cell: Cell
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, cell: Cell) -> "Traced":
         shape, dtype = cell.value.shape, cell.value.dtype
         if cell.is_complex:
             shape, dtype = shape[:-1], dtype.to_complex()
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
         self.cell = cell
         return self
 
