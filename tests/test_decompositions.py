@@ -114,3 +114,17 @@ def test_a_rule_that_branches_on_a_dynamic_size_is_refused_by_name():
 
 def test_tfl_operators_are_torch_custom_ops():
     torch.testing.assert_close(torch.ops.torch2tfl.softmax(X), X.softmax(-1))
+
+
+@torch.library.custom_op("testlib::noise", mutates_args=())
+def noise(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.randn_like(x)
+
+
+noise.register_fake(torch.empty_like)
+
+
+def test_a_custom_op_on_constants_folds_unless_it_is_random():
+    assert assert_converts(lambda x: x + warp(X), X + 1) == ["ADD"]
+    with pytest.raises(ConversionError, match=r"testlib\.noise"):
+        convert(lambda x: x + noise(X), X + 1)

@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from converting import assert_converts
+from converting import Function, assert_converts
 from torch import nn
 from torch.export import Dim
+
+import torch2tfl
 
 ANY = Dim.DYNAMIC
 
@@ -124,3 +126,26 @@ def test_audio_stack_of_any_length():
     network = nn.Sequential(nn.Conv1d(3, 4, 3, 2), nn.MaxPool1d(3, 2, 1), nn.AvgPool1d(2), nn.AdaptiveAvgPool1d(1))
     others = [(torch.randn(1, 3, length),) for length in (7, 50)]
     assert_converts(network, torch.randn(2, 3, 21), also=others, dynamic=[{0: ANY, 2: ANY}])
+
+
+def test_training_statistics_of_a_constant_leave_the_module_alone():
+    module = Function(lambda x: x + F.batch_norm(module.table, module.mean, module.variance, training=True))
+    for name, tensor in {"table": torch.randn(4, 3), "mean": torch.zeros(3), "variance": torch.ones(3)}.items():
+        module.register_buffer(name, tensor)
+    torch2tfl.convert(module, torch.ones(4, 3), verify=False)
+    assert not module.mean.any()
+
+
+@pytest.mark.filterwarnings("ignore:The model uses float64")
+def test_rms_norm_keeps_the_epsilon_of_float64():
+    assert_converts(lambda x: F.rms_norm(x.double(), [4]), torch.randn(3, 4) * 1e-4)
+
+
+def test_layers_on_no_rows():
+    conv = nn.Conv1d(3, 2, 3)
+
+    def function(x):
+        rest = x[1:, 0]
+        return conv(x[1:]), rest.t() @ x[:-1, 1], rest.softmax(0), x[x[:, 0, 0] > 9].log_softmax(0)
+
+    assert_converts(function, torch.randn(4, 3, 5), also=[(torch.randn(1, 3, 5),)], dynamic=[{0: ANY}])

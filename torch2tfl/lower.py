@@ -199,7 +199,7 @@ class _Walk:
             if isinstance(node.target, torch._ops.HigherOrderOperator):
                 result = higher_order.lower(node.target, args, lambda module, *xs: self.walk(module, xs, node))
             else:
-                args = self.checker.on_storage(node, args)
+                args = self.checker.completed(node, args)
                 result = node.target(*args, **kwargs)  # type: ignore[operator]
             return self.checker.check(node, args, result, self.tracer.user_rules)
         except Exception as error:  # go on with a stand-in, so as to report every cause at once

@@ -70,4 +70,6 @@ def explain(error: Exception, target: Any, symbols: Symbols, user_rules: list[Ru
     if symbols.names and "symbolic" in first_line.lower():
         sizes = " or ".join(f"'{name}'" for name in dict.fromkeys(symbols.names.values()))
         return f"It cannot take the dynamic size {sizes}. Make that size static, or say how to compute it:\n{own_rule}"
+    if isinstance(error, AttributeError | NameError | LookupError | RecursionError):
+        return f"This is a bug in torch2tfl ({first_line}). Please report it.\nTo get round it: {own_rule}"
     return f"It cannot take these arguments ({first_line}).\nSay how to compute it: {own_rule}"

@@ -27,7 +27,7 @@ def emit_never_empty(op: Op, inputs: list[Any], **attrs: Any) -> Sequence[Tensor
     if op in _ON_IMAGES and may_be_empty(inputs[0].shape[0]):
         (y,) = emit(op, [_grown(inputs[0], [0]), *inputs[1:]], **attrs)
         return [_cut(y, [inputs[0].shape[0], *y.shape[1:]])]
-    if op is tfl.softmax and may_be_empty(inputs[0].shape[-1]):
+    if op in (tfl.softmax, tfl.log_softmax) and may_be_empty(inputs[0].shape[-1]):
         return [_cut(emit(op, [_grown(inputs[0], [inputs[0].ndim - 1], -torch.inf)])[0], inputs[0].shape)]
     if op is tfl.batch_matmul and any(may_be_empty(size) for x in inputs for size in x.shape):
         x, y = (z.mT if attrs.get(flag) else z for z, flag in zip(inputs, ("adj_x", "adj_y"), strict=True))

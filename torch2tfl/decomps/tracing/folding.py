@@ -26,7 +26,7 @@ def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced
         return call(Constant.tensor, "cpu")
 
     sketch = None
-    if not sources or sum(source.numel() for source in sources) > SMALL:
+    if op.namespace == "aten" and (not sources or sum(source.numel() for source in sources) > SMALL):
         try:
             sketch = call(lambda source: torch.empty(source.shape, dtype=source.dtype, device="meta"), "meta")
         except RuntimeError:  # its size depends on the values
@@ -34,6 +34,8 @@ def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced
     try:
         result = compute() if sketch is None else sketch
     except NotImplementedError:  # a custom op with no kernel for the CPU
+        return NotImplemented
+    if op.namespace not in ("aten", "prims") and not _repeats(result, compute):
         return NotImplemented
     leaves = tree_leaves(result)
     if any(blows_up(x.shape, sources) for x in leaves if isinstance(x, Tensor)):
@@ -50,6 +52,12 @@ def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced
         return wrap(value, like.is_complex())
 
     return tree_structure(result).unflatten([later(i, x) if isinstance(x, Tensor) else x for i, x in enumerate(leaves)])
+
+
+def _repeats(result: Any, compute: Callable[[], Any]) -> bool:
+    """A custom op may be random, or keep state, without saying so."""
+    pairs = zip(tree_leaves(result), tree_leaves(compute()), strict=True)
+    return all(torch.equal(a, b) if isinstance(a, Tensor) else a == b for a, b in pairs)
 
 
 class _Source:

@@ -56,10 +56,17 @@ class Checker:
         shared = [self._share_as_eager(node, args, x, i) for i, x in enumerate(_listed(result))]
         return shared[0] if isinstance(like, Tensor) else shared
 
-    def on_storage(self, node: fx.Node, args: Any) -> Any:
+    def completed(self, node: fx.Node, args: Any) -> Any:
+        """The arguments, with what depends on the strides or the precision that only export's tensors have."""
+        if node.target in (aten.as_strided.default, aten.as_strided_.default, aten.as_strided_copy.default):
+            return self._on_storage(node, args)
+        if node.target is aten.rms_norm.default and node.meta["val"].dtype == torch.float64 and not node.kwargs:
+            x, shape, weight, eps = (*args, None, None)[:4]
+            return x, shape, weight, torch.finfo(torch.float64).eps if eps is None else eps
+        return args
+
+    def _on_storage(self, node: fx.Node, args: Any) -> Any:
         """`as_strided` speaks of memory. Give it the base tensor, with its axes in the order that they lie there."""
-        if node.target not in (aten.as_strided.default, aten.as_strided_.default, aten.as_strided_copy.default):
-            return args
         x, (size, stride, offset) = args[0], (*args, None)[1:4]
         source: Any = node.args[0]
         offset = source.meta["val"].storage_offset() if offset is None else offset

@@ -13,7 +13,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch2tfl.decomps.tracing.tensor import contents, emit, untraced, value_of, wrap
 from torch2tfl.ops import arithmetic, tfl
 from torch2tfl.ops.builder import current_builder
-from torch2tfl.ops.sizes import expression, known, symbols_in
+from torch2tfl.ops.sizes import expression, is_symbolic, known, symbols_in
 
 SYMBOLS: ContextVar["Symbols"] = ContextVar("symbols")
 
@@ -26,6 +26,7 @@ class Symbols:
 
     def __init__(self) -> None:
         self.examples: dict[sympy.Symbol, Any] = {}
+        self.least: dict[sympy.Symbol, int] = {}
         self.numbers: dict[sympy.Symbol, Any] = {}
         self.names: dict[sympy.Symbol, str] = {}  # of the inputs' sizes
 
@@ -44,6 +45,7 @@ class Symbols:
         return number
 
     def limit(self, number: Any, low: int | None, high: int | None) -> None:
+        self.least[expression(number)] = low or 0
         bounds = -int_oo if low is None else low, int_oo if high is None else high
         self._environment.constrain_symbol_range(expression(number), *bounds)
 
@@ -79,8 +81,11 @@ def size_of(x: Tensor, axis: int, low: int | None = 0, high: int | None = None) 
 
 
 def may_be_empty(size: Any) -> bool:
-    """Whether the data can make a size 0. The sizes of the inputs never are."""
-    return any(symbol not in SYMBOLS.get().names for symbol in symbols_in(size)) and not known(size >= 1)
+    """Whether the data, or the smallest inputs, can make a size 0."""
+    if known(size >= 1) or not is_symbolic(size):
+        return False
+    symbols = SYMBOLS.get()
+    return any(symbol not in symbols.names for symbol in symbols_in(size)) or expression(size).subs(symbols.least) == 0
 
 
 def symbolic_scalar(number: Any, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """Deciding, for each operator called on stand-in tensors, how it becomes TFL operators."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -49,7 +50,8 @@ class Traits:
 def traits(op: OpOverload) -> Traits:
     mutates, views, name = op._schema.is_mutable, op.is_view, op.overloadpacket.__name__
     composite = _COMPOSITE in op.py_kernels or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
-    unrepeatable = torch.Tag.nondeterministic_seeded in op.tags or "empty" in name
+    # In training, batch and instance norm write to their statistics, though their schemas do not say so.
+    unrepeatable = torch.Tag.nondeterministic_seeded in op.tags or bool(re.search("empty|(batch|instance)_norm", name))
     return Traits(mutates, views, composite, not (mutates or views or unrepeatable or name in _NEVER_FOLDED))
 
 
