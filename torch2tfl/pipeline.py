@@ -21,7 +21,7 @@ from torch2tfl.quantize import Quantization, Summary
 from torch2tfl.quantize.samples import Samples, stored
 from torch2tfl.quantize.stages import Host, quantize
 from torch2tfl.serialize import Signature, write
-from torch2tfl.targets import fit
+from torch2tfl.targets import fit, without_overwrites
 from torch2tfl.verify import Report, Settings
 from torch2tfl.verify.judge import judge
 from torch2tfl.verify.ratios import LEAST_SNR
@@ -184,6 +184,7 @@ def _runner(graph: Any, interface: metadata.Interface) -> Callable[[Sequence[Any
 def _write(graph: Any, interface: metadata.Interface) -> OwnedFile:
     inputs, outputs = ([leaf.name for leaf in tree.tensors] for tree in (interface.inputs, interface.outputs))
     record = metadata.encode({metadata.DEFAULT_SIGNATURE: interface})
+    graph = without_overwrites(graph)
     try:
         file = OwnedFile()
         with file.path.open("w+b") as stream:

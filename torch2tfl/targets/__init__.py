@@ -9,7 +9,7 @@ from torch2tfl.targets import dtypes, ranks
 from torch2tfl.targets.overwrites import without_overwrites
 from torch2tfl.targets.subgraphs import with_own_results
 
-__all__ = ["fit"]
+__all__ = ["fit", "without_overwrites"]
 
 
 def fit(graph: Graph, name: str) -> Graph:
@@ -18,7 +18,7 @@ def fit(graph: Graph, name: str) -> Graph:
         graph = rebuild(graph, _fitted)
         if problems := [node.origin.problem(hint) for node in graph.walk() if (hint := _obstacle(node))]:
             raise cannot_convert(name, problems)
-    return with_own_results(without_overwrites(graph))
+    return with_own_results(graph)
 
 
 def _fitted(node: Node) -> Any:

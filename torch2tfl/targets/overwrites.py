@@ -15,7 +15,7 @@ _IN_PLACE = (tfl.add, tfl.sub, tfl.mul, tfl.div, tfl.softmax, tfl.dynamic_update
 
 
 def without_overwrites(graph: Graph) -> Graph:
-    """Such a kernel gets a copy of its input. This changes the nodes."""
+    """Such a kernel gets a copy of its input. This changes the nodes, and comes after all else that adds any."""
     readers = Counter(map(id, (*graph.outputs, *(x for node in graph.nodes for x in node.inputs))))
     exposed: set[int] = set()  # reshapes of a tensor whose other readers the runtime would overlook
     nodes = []
@@ -39,11 +39,14 @@ def _may_hold(x: Value, result: Value) -> bool:
 
 
 def _copy(x: Value, origin: Origin) -> Node:
-    if x.dtype.is_floating_point and 0 < x.ndim <= tfl.strided_slice.max_rank:  # XNNPACK takes this, and no CAST
+    if (
+        x.dtype.is_floating_point or x.encoding
+    ) and 0 < x.ndim <= tfl.strided_slice.max_rank:  # XNNPACK takes this, and no CAST
         node = Node(
             tfl.strided_slice, [x], {"begin": [0] * x.ndim, "end": list(x.shape), "strides": [1] * x.ndim}, origin
         )
     else:
         node = Node(tfl.copy, [x], {}, origin)
     node.outputs = [Value(x.shape, x.dtype, node)]
+    node.out.encoding = x.encoding
     return node
