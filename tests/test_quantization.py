@@ -112,6 +112,18 @@ def test_a_mask_ruins_no_range_even_if_calibration_never_sees_it(how, fill):
     assert_close(model, attend, [(data[1][0], torch.arange(8) < 5)], 25)
 
 
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+@pytest.mark.parametrize("quantize", ["int8", Quantization("dynamic-int4", min_snr=35)], ids=["int8", "budget"])
+def test_masked_scores_in_an_output_drown_nothing(quantize, fill):
+    def policy():
+        return nn.Sequential(nn.Linear(32, 8), Function(lambda y: y.masked_fill(torch.arange(8) > 5, fill))).eval()
+
+    module, data = policy(), rows(8, 32)
+    model, (x,) = torch2tfl.convert(module, data[0], quantize=quantize, calibration=data), data[0]
+    assert snr(model(x)[:, :6], module(x)[:, :6]) > 33 and (model(x)[:, 6:] == fill).all()
+    assert not torch2tfl.verify(policy(), model, x)
+
+
 def test_a_large_temperature_is_no_mask():
     module, data = Function(lambda x: (x * 1e4).softmax(-1)), [(x / 1e4,) for (x,) in rows(8, 4)]
     assert_close(torch2tfl.convert(module, data[0], quantize="int8", calibration=data), module, data[:2], 30)
@@ -203,6 +215,19 @@ def test_what_stays_float_is_told_or_refused():
         assert text in summary
     with pytest.raises(ConversionError, match=r"(?s)integer-only.*SIN would stay float"):
         torch2tfl.convert(module, data[0], quantize=INTEGERS, calibration=data)
+
+
+def test_a_classifier_that_ends_in_argmax_can_be_integer_only():
+    module, data = nn.Sequential(nn.Linear(8, 4), Function(lambda y: y.argmax(-1))).eval(), rows(32, 8)
+    model = torch2tfl.convert(module, data[0], quantize=INTEGERS, calibration=data)
+    for resolver in RESOLVERS.values():
+        assert (runner(bytes(model), resolver)(*data[0])[0] == module(*data[0])).float().mean() > 0.8
+
+
+def test_large_constants_that_stay_float_are_told():
+    weights = torch.randn(2, 16, 64)
+    model = torch2tfl.convert(Function(lambda x: x @ weights), torch.randn(2, 4, 16), quantize="dynamic-int8")
+    assert "1 BATCH_MATMUL" in model.summary
 
 
 def test_dead_channels_and_infinite_outputs():
@@ -305,6 +330,14 @@ def test_calibration_sources_agree():
     assert len({bytes(torch2tfl.convert(module, x[:2], quantize="int8", calibration=data)) for data in sources}) == 1
 
 
+def test_calibration_matches_a_nested_dict_by_its_keys():
+    module = Function(lambda x, more: x + more["small"] + more["large"] / 100)
+    data = [(x, {"large": 100 * torch.randn(4, 8), "small": torch.randn(4, 8)}) for (x,) in rows(4, 8)]
+    x, more = data[0][0], dict(reversed(data[0][1].items()))
+    model = torch2tfl.convert(module, (x, more), quantize="int8", calibration=data)
+    assert snr(model(x, more), module(x, more)) > 30
+
+
 def test_calibration_keeps_no_samples():
     alive = weakref.WeakSet()
 
@@ -328,6 +361,9 @@ def test_calibration_keeps_no_samples():
         ([torch.ones(2, 8).long()], "is int64"),
         ([{"image": torch.ones(2, 8)}], "lacks the input"),
         (["text"], "has 0 tensors"),
+        (torch.tensor(1.0), "must be an iterable"),
+        ([torch.ones(2, 8, device="meta")], "not a tensor of numbers"),
+        ([torch.zeros(2, 8)] * 3, "one value throughout"),
     ],
 )
 def test_bad_calibration_data(data, message):
@@ -375,6 +411,15 @@ def test_the_command_line(tmp_path):
     )
     result = json.loads(command(*convert, "--boundary", "uint8", "--integer-only", "--json").stdout)
     assert result["quantization"]["kept"] == [] and result["signatures"]["serving_default"]["inputs"][0]["scale"] > 0
+
+
+def test_errors_name_the_calibration_file():
+    net = write("import torch", "def get_model(): return torch.nn.Bilinear(3, 3, 2), (torch.ones(1, 3),) * 2")
+    np.savez("uneven.npz", np.ones((4, 3)), np.ones((3, 3)))
+    np.savez("nan.npz", np.ones((2, 3)), np.array([[1, 2, 3], [1, 2, np.nan]]))
+    for file, message in {"uneven.npz": "4 of arr_0, 3 of arr_1", "nan.npz": "sample 2 of nan.npz"}.items():
+        result = command("convert", net, "out.tflite", "--quantize", "int8", "--calibration", file, status=1)
+        assert message in result.stderr
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -18,6 +18,7 @@ from torch2tfl.quantize.ranges import Ranges, rounded
 from torch2tfl.quantize.samples import Samples
 from torch2tfl.quantize.watching import Runner, plainly
 from torch2tfl.quantize.weights import Weights, decoded
+from torch2tfl.verify.ratios import is_signal
 
 PROBES = 3  # samples that sensitivity is measured on
 CLOSE_ENOUGH = 1 / 50  # of the candidates: each halving of the search costs a run in the interpreter
@@ -165,12 +166,13 @@ class Budget:
 
 
 def _direction(y: Tensor) -> Tensor:
-    return torch.randn_like(y) / y.detach().nan_to_num(0, 0, 0).norm().clamp(min=1e-20)
+    signal = is_signal(y.detach())
+    return torch.randn_like(y) * signal / y.detach().where(signal, 0).norm().clamp(min=1e-20)
 
 
 def _energies(got: Tensor, want: Tensor) -> tuple[float, float]:
     """Of the signal and of the error. An output of another shape counts as all error."""
-    finite = want.abs() < 1e30
-    want = want.where(finite, 0)
-    error = (got - want).where(finite, 0) if got.shape == want.shape else want
+    signal = is_signal(want)
+    want = want.where(signal, 0)
+    error = (got - want).where(signal, 0) if got.shape == want.shape else want
     return float(want.double().square().sum()), float(error.double().square().sum())

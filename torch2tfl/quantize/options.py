@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
 
 from torch2tfl.errors import ConversionError
 
@@ -47,8 +48,9 @@ class Quantization:
             raise ConversionError(f"the block size must be a multiple of 32, not {self.block_size!r}")
         if self.block_size != 32 and "dynamic-int4" not in self.modes:
             raise ConversionError("a block size has no effect without dynamic-int4")
-        if self.min_snr is not None and not (isinstance(self.min_snr, int | float) and 0 < self.min_snr < math.inf):
+        if self.min_snr is not None and not (isinstance(self.min_snr, Real) and 0 < self.min_snr < math.inf):
             raise ConversionError(f"the error budget must be a positive number of dB, not {self.min_snr!r}")
+        object.__setattr__(self, "min_snr", self.min_snr and float(self.min_snr))
         if self.integer_only and not self.modes <= ACTIVATIONS.keys():
             raise ConversionError("integer-only needs int8 or int16x8, for every layer")
 

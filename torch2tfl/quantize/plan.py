@@ -8,7 +8,7 @@ import torch
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Graph, Node, Value
+from torch2tfl.ops.graph import Constant, Graph, Node, Value
 from torch2tfl.quantize.layers import (
     floats,
     graphs_in,
@@ -27,6 +27,7 @@ WEIGHTS_ONLY = "weights-only"  # 8 bits in the file, and floats once it is loade
 SHORTEST_ROW = 8  # below this, a channel's scale is about as large as its weights
 LARGEST_HALF = 65504
 FEWEST_OUTPUTS = 256  # of dense layers, for work on their input to be small beside their own
+SMALLEST_TOLD = 1024  # elements of a constant that stays float, for the summary to say so
 BESIDE_FLOAT = "they adjoin float operators, and converting in between would only cost time and precision"
 
 
@@ -137,7 +138,12 @@ def _feasible(node: Node, choice: Choice, options: Quantization, ranges: Ranges 
         return with_float_activations(node, choice.mode, choice.reason, options.block_size)
     if choice.mode == "fp16":
         return choice
-    return Choice(FLOAT, choice.reason or "the weights or the bias are computed" * is_layer(node))
+    if is_layer(node):
+        return Choice(FLOAT, choice.reason or "the weights or the bias are computed")
+    large = any(
+        isinstance(x, Constant) and x.dtype == torch.float32 and x.numel() >= SMALLEST_TOLD for x in node.inputs
+    )
+    return Choice(FLOAT, choice.reason or "only the constants of layers and embeddings are quantized" * large)
 
 
 def _obstacle(node: Node, mode: str, demanded: bool, ranges: Ranges | None) -> str:
@@ -156,7 +162,7 @@ def _obstacle(node: Node, mode: str, demanded: bool, ranges: Ranges | None) -> s
         return "the calibration data never reaches there"
     values = floats(node.inputs + node.outputs)
     if ranges and any(map(ranges.is_infinite, values)):
-        return "infinite values or NaN occur there"
+        return "infinite, masked or NaN values occur there"
     return ""
 
 

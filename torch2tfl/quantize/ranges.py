@@ -11,7 +11,8 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Scale
 from torch2tfl.ops.graph import Constant, Encoding, Graph, Node, Value
 from torch2tfl.quantize.layers import floats, readers_in
-from torch2tfl.quantize.statistics import CENTRES, INFINITE, MASKED, Spread
+from torch2tfl.quantize.statistics import CENTRES, INFINITE, Spread
+from torch2tfl.verify.ratios import APART, MASKED
 
 NEGLIGIBLE = 10  # a score this far below its row's largest gets no weight from a softmax
 _FRACTIONS = torch.linspace(1, 0.3, 15, dtype=torch.float64)  # of the extremes, at which to clip
@@ -53,7 +54,12 @@ class Ranges:
     def is_infinite(self, value: Value) -> bool:
         """Whether saturating it would change the result."""
         spread = self.spread(value := self._picked_into(value))
-        return bool(spread and spread.beyond(INFINITE) and id(value) not in self.masks)
+        if not spread or id(value) in self.masks:
+            return False
+        # A finite mask that no softmax lets saturate would leave no steps for the values that it is mixed with.
+        reach = max(map(abs, spread.within(MASKED)))
+        drowned = reach > 1e-20 and spread.low <= -max(MASKED, APART * reach)
+        return spread.beyond(INFINITE) or (drowned and self._is_mask(value))
 
     def encoding(self, value: Value, dtype: str) -> Encoding:
         return self._chosen(value, dtype)

@@ -15,6 +15,7 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.metadata import Interface, Tree
 
 Sample = list[Tensor]  # the file's inputs, in its order
+_ARRAYS = Tensor | np.ndarray | np.generic
 
 
 class Samples:
@@ -30,6 +31,13 @@ class Samples:
         for start in self._starts:
             self._file.seek(start)
             yield [torch.from_numpy(np.load(self._file)) for _ in range(self._width)]
+
+    def is_blank(self) -> bool:
+        """Whether there are float inputs, and every input holds one value throughout, as placeholders do."""
+        first = next(iter(self))
+        return any(x.is_floating_point() and x.numel() > 1 for x in first) and all(
+            (x == start.flatten()[0]).all() for sample in self for x, start in zip(sample, first, strict=True)
+        )
 
     def only(self, positions: Iterable[int]) -> "Samples":
         return Samples(self._file, self._width, [self._starts[position] for position in positions])
@@ -47,14 +55,12 @@ def stored(
         yield None
         return
     if hasattr(data, "samples_for"):  # stacked arrays, which only the inputs' shapes can take apart
-        data = data.samples_for(interface)
-    if isinstance(data, str | bytes | Mapping) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
-        raise ConversionError(
-            f"calibration must be an iterable of example inputs, such as a list, not {type(data).__name__}"
-        )
+        items = data.samples_for(interface)
+    else:
+        items = ((f"sample {number}", item) for number, item in enumerate(_iterator(data), 1))
     with tempfile.TemporaryFile() as file:
         starts: list[int] = []
-        for sample in _samples(data, interface):
+        for sample in _samples(items, interface):
             starts.append(file.tell())
             progress("read calibration data", len(starts), 0)
             for x in sample:
@@ -64,13 +70,22 @@ def stored(
         yield Samples(file, len(interface.inputs.tensors), starts)
 
 
-def _samples(data: Iterable[Any], interface: Interface) -> Iterator[Sample]:
+def _iterator(data: Any) -> Iterator[Any]:
+    iterable = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+    if not iterable or isinstance(data, str | bytes | Mapping) or getattr(data, "ndim", None) == 0:
+        raise ConversionError(
+            f"calibration must be an iterable of example inputs, such as a list, not {type(data).__name__}"
+        )
+    return iter(data)
+
+
+def _samples(items: Iterable[tuple[str, Any]], interface: Interface) -> Iterator[Sample]:
     """A loader's batches are cut, or joined, to the batch size that the file has."""
     leaves = interface.inputs.tensors
     firsts = {leaf.shape[0] if leaf.shape else None for leaf in leaves}
     batch = firsts.pop() if len(firsts) == 1 else None
     rest: Sample = []
-    for number, item in enumerate(data, 1):
+    for place, item in items:
         try:
             sample = list(map(_checked, _values(item, interface), leaves))
             if not isinstance(batch, int) or any(not x.ndim or len(x) != len(sample[0]) for x in sample):
@@ -79,7 +94,7 @@ def _samples(data: Iterable[Any], interface: Interface) -> Iterator[Sample]:
                 continue
             interface.sizes_of({leaf.name: (batch, *x.shape[1:]) for leaf, x in zip(leaves, sample, strict=True)})
         except ConversionError as error:
-            raise ConversionError(f"calibration sample {number}: {error}") from None
+            raise ConversionError(f"calibration {place}: {error}") from None
         if rest and all(a.shape[1:] == b.shape[1:] for a, b in zip(rest, sample, strict=True)):
             sample = list(map(torch.cat, zip(rest, sample, strict=True)))
         whole = len(sample[0]) // batch * batch
@@ -90,6 +105,10 @@ def _samples(data: Iterable[Any], interface: Interface) -> Iterator[Sample]:
 def _values(item: Any, interface: Interface) -> list[Any]:
     """By name from a mapping, or else in order. What is left over is labels."""
     paths = [(path, leaf.name) for path, leaf in interface.inputs.leaves() if leaf.kind == "tensor"]
+    if isinstance(item, tuple | list):  # as the model is called: the order within a dict of inputs means nothing
+        given = nesting.by_path(dict(zip(interface.positional, item, strict=False)))
+        if all(isinstance(given.get(path), _ARRAYS) for path, _ in paths):
+            return [given[path] for path, _ in paths]
     named = item[0] if isinstance(item, tuple | list) and item else item
     if isinstance(named, Mapping):
         given = nesting.by_path(dict(named))
@@ -97,7 +116,7 @@ def _values(item: Any, interface: Interface) -> list[Any]:
         if missing := [name for (_, name), value in zip(paths, values, strict=True) if value is None]:
             raise ConversionError(f"it lacks the input {missing[0]}, and has {', '.join(map(str, named))}")
         return values
-    values = [x for x in nesting.flatten(item)[0] if isinstance(x, Tensor | np.ndarray | np.generic)]
+    values = [x for x in nesting.flatten(item)[0] if isinstance(x, _ARRAYS)]
     if len(values) < len(paths):
         raise ConversionError(f"it has {len(values)} tensors, but the model takes {', '.join(n for _, n in paths)}")
     return list(itertools.islice(values, len(paths)))
@@ -105,8 +124,8 @@ def _values(item: Any, interface: Interface) -> list[Any]:
 
 def _checked(value: Any, leaf: Tree) -> Tensor:
     try:
-        x = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-    except (TypeError, ValueError):
+        x = value.detach().cpu().to_dense() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError, NotImplementedError):
         raise ConversionError(f"input {leaf.name} is not a tensor of numbers") from None
     dtype = getattr(torch, leaf.dtype)
     if x.is_floating_point() != dtype.is_floating_point or x.is_complex():

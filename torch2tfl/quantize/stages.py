@@ -54,6 +54,8 @@ def quantize(
             f"{what} needs calibration data: a few dozen real inputs. Pass calibration=, or on the command line "
             "give --calibration or define get_calibration(). dynamic-int8 needs none."
         )
+    if samples and samples.is_blank():  # verifying would use the same data, and see nothing wrong
+        raise ConversionError("the calibration data holds one value throughout. Give a few dozen real inputs.")
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(0)
         return _calibrate(graph, options, samples, host)
@@ -124,6 +126,10 @@ def _with_integer_kernel(node: Node, demanded: bool) -> Value | None:
         return tfl.mul(node.x, -1.0)
     if node.op is tfl.div and isinstance(node.y, Constant) and (node.y.tensor().abs() > 1e-20).all():
         return tfl.mul(node.x, tfl.div(1.0, node.y), activation=node.activation)
+    if demanded and node.op is tfl.select and (test := node.inputs[0].made_by(tfl.not_equal)):
+        x = node.inputs[2]
+        if test.x is x and test.y is x and node.out.shape == x.shape:  # argmax's guard against NaN, which no integer is
+            return x
     if demanded and node.op is tfl.square:
         return tfl.mul(node.x, node.x)
     if demanded and node.op is tfl.cast and node.x.dtype == torch.bool and node.x.ndim <= tfl.select.max_rank:

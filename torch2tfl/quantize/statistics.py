@@ -12,7 +12,6 @@ from torch2tfl.ops.graph import Graph, Node
 from torch2tfl.quantize.layers import block_width, patches, weights_of
 from torch2tfl.quantize.watching import Runner, plainly
 
-MASKED = 5e3  # additive masks are -1e4 at the mildest
 INFINITE = 1e30
 PATCHES = 256  # of a layer's input, from each sample
 LONGEST = 4  # times the median patch; longer ones count as that long

@@ -23,12 +23,14 @@ class ArrayFiles:
 
     path: Path
 
-    def samples_for(self, interface: Interface) -> Iterator[Any]:
+    def samples_for(self, interface: Interface) -> Iterator[tuple[str, Any]]:
+        """Each with its place, for errors to name."""
         files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
         if self.path.is_dir() and not (files := [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]):
             raise ConversionError(f"the calibration folder {self.path} holds no .npz files")
         for file in files:
-            yield from _samples(_inputs(file, [leaf.name for leaf in interface.inputs.tensors]), interface)
+            samples = _samples(_inputs(file, [leaf.name for leaf in interface.inputs.tensors]), interface)
+            yield from ((f"sample {number} of {file}", sample) for number, sample in enumerate(samples, 1))
 
 
 def _inputs(file: Path, names: list[str]) -> list[StoredArray]:
@@ -44,9 +46,14 @@ def _samples(arrays: list[StoredArray], interface: Interface) -> Iterator[Any]:
     leaves = interface.inputs.tensors
     extra = {len(array.shape) - len(leaf.shape) for array, leaf in zip(arrays, leaves, strict=True)}
     counts, firsts = ({x.shape[:1] for x in group} for group in (arrays, leaves))
-    if extra == {1} and len(counts) == 1:
+    # Along a single axis of dynamic size lies one signal, not a batch.
+    batched = len(firsts) == 1 and any(len(x.shape) > 1 or (x.shape and isinstance(x.shape[0], int)) for x in leaves)
+    if len(counts) > 1 and (extra == {1} or (extra == {0} and batched)):
+        lengths = ", ".join(f"{array.shape[0]} of {array.key}" for array in arrays)
+        raise ConversionError(f"{arrays[0].path} holds different numbers of samples: {lengths}")
+    if extra == {1}:
         return ([x[0] for x in rows] for rows in zip(*(array.pieces(1) for array in arrays), strict=True))
-    if extra == {0} and len(counts) == len(firsts) == 1 and all(len(leaf.shape) > 1 for leaf in leaves):
+    if extra == {0} and batched:
         batch: Any = leaves[0].shape[0]
         if isinstance(batch, Axis):
             batch = batch.length(next(size.example for size in interface.sizes if size.name == batch.size))

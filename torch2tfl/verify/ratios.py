@@ -12,6 +12,8 @@ from torch2tfl.verify.report import OutputReport
 LEAST_SNR = {"float16": 30.0, "int8": 10.0, "int4": 6.0}  # in dB, by the narrowest weights in the file
 LEAST_SNR_OF_VARIATION = 3.0  # other weights give about 0 dB here, even where a large common offset hides that
 LEAST_AGREEMENT = 0.5  # of integers and booleans
+MASKED = 5e3  # masks are -1e4 at the mildest
+APART = 100  # and at least so many times the values that they stand among
 ADVICE = (
     "Either the file has other weights, or quantization has ruined it. "
     "--min-snr DB, or Quantization(mode, min_snr=DB), keeps the sensitive layers at higher precision."
@@ -43,11 +45,20 @@ def judged(name: str, pairs: Sequence[tuple[Tensor, Tensor]], least: float) -> t
     ), fault
 
 
+def is_signal(x: Tensor) -> Tensor:
+    """Not infinities or NaN, nor the -1e9 of masked scores, beside which any error in the others would look small."""
+    finite = x.abs() < 1e30
+    ordinary = finite & (x > -MASKED)
+    reach = float(x[ordinary].abs().max()) if ordinary.any() else 0
+    return ordinary if reach and (x[finite & ~ordinary] < -APART * reach).all() else finite
+
+
 def _signal_and_noise(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor]:
-    """An infinity or NaN is no signal, and only the same is right for it."""
+    """Only the same is right for an infinity or NaN, and only about the same for a masked score."""
     got, want = (x.clamp(-1e30, 1e30) for x in (got, want))
-    error = torch.where(got.isnan() & want.isnan(), 0, got - want).nan_to_num(math.inf)
-    return want.where(want.abs() < 1e30, 0), error.square()
+    signal = is_signal(want)
+    same = (got.isnan() & want.isnan()) | (~signal & ((got - want).abs() < want.abs() / 10))
+    return want.where(signal, 0), torch.where(same, 0, got - want).nan_to_num(math.inf).square()
 
 
 def _mean(trials: Sequence[Tensor]) -> float:
