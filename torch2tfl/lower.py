@@ -96,7 +96,8 @@ class _Walk:
         arguments = [self._argument(node, spec) for node, spec in zip(placeholders, signature.input_specs, strict=True)]
         first = {name: value_of(narrowed(self._weight(name))) for name in self.state}
         inputs = [value_of(x) for x in (*self.inputs.values(), *(self.stored[name] for name in self.state))]
-        cells, outputs = {name: x.cell for name, x in self.stored.items()}, []
+        cells = {name: x.cell for name, x in self.stored.items()}
+        outputs: list[tuple[Traced | None, Traced]] = []  # each with the tensor that it updates, if any
         results = self.walk(self.program.graph_module, arguments)
         for result, node, spec in zip(results, graph.output_node().args[0], signature.output_specs, strict=True):
             if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION):
@@ -134,7 +135,7 @@ class _Walk:
         return self.tied.setdefault((x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_conj()), first).copy()
 
     def _argument(self, node: fx.Node, spec: Any) -> Any:
-        like = node.meta.get("val")
+        like: Any = node.meta.get("val")
         if spec.kind in _STORED:
             is_state = spec.target in self.state
             x = wrap(Value(like.shape, file_dtype(like.dtype))) if is_state else self._weight(spec.target)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch2tfl.errors import ConversionError
+from torch2tfl.masks import is_signal
 from torch2tfl.ops.graph import Graph, Node
 from torch2tfl.quantize.layers import as_filter, as_matrix, floats, is_layer, readers_in, weights_of
 from torch2tfl.quantize.options import ACTIVATIONS, Quantization
@@ -18,7 +19,6 @@ from torch2tfl.quantize.ranges import Ranges, rounded
 from torch2tfl.quantize.samples import Samples
 from torch2tfl.quantize.watching import Runner, plainly
 from torch2tfl.quantize.weights import Weights, decoded
-from torch2tfl.verify.ratios import is_signal
 
 PROBES = 3  # samples that sensitivity is measured on
 CLOSE_ENOUGH = 1 / 50  # of the candidates: each halving of the search costs a run in the interpreter

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch2tfl.masks import APART, MASKED
 from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Scale
 from torch2tfl.ops.graph import Constant, Encoding, Graph, Node, Value
 from torch2tfl.quantize.layers import floats, readers_in
 from torch2tfl.quantize.statistics import CENTRES, INFINITE, Spread
-from torch2tfl.verify.ratios import APART, MASKED
 
 NEGLIGIBLE = 10  # a score this far below its row's largest gets no weight from a softmax
 _FRACTIONS = torch.linspace(1, 0.3, 15, dtype=torch.float64)  # of the extremes, at which to clip

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch2tfl.masks import is_signal
 from torch2tfl.verify import compare
 from torch2tfl.verify.report import OutputReport
 
 LEAST_SNR = {"float16": 30.0, "int8": 10.0, "int4": 6.0}  # in dB, by the narrowest weights in the file
 LEAST_SNR_OF_VARIATION = 3.0  # other weights give about 0 dB here, even where a large common offset hides that
 LEAST_AGREEMENT = 0.5  # of integers and booleans
-MASKED = 5e3  # masks are -1e4 at the mildest
-APART = 100  # and at least so many times the values that they stand among
 ADVICE = (
     "Either the file has other weights, or quantization has ruined it. "
     "--min-snr DB, or Quantization(mode, min_snr=DB), keeps the sensitive layers at higher precision."
@@ -43,14 +42,6 @@ def judged(name: str, pairs: Sequence[tuple[Tensor, Tensor]], least: float) -> t
     return OutputReport(
         name, "mismatch" if fault else "match", *errors, snr, _mean(agreeing) if agreeing else None
     ), fault
-
-
-def is_signal(x: Tensor) -> Tensor:
-    """Not infinities or NaN, nor the -1e9 of masked scores, beside which any error in the others would look small."""
-    finite = x.abs() < 1e30
-    ordinary = finite & (x > -MASKED)
-    reach = float(x[ordinary].abs().max()) if ordinary.any() else 0
-    return ordinary if reach and (x[finite & ~ordinary] < -APART * reach).all() else finite
 
 
 def _signal_and_noise(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor]:
