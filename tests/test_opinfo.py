@@ -112,7 +112,8 @@ def check(model, sample, trials):
             if sample.repeatable:
                 assert_same(got, want, TOLERANCE, where)
             else:
-                assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in want], where
+                exposed = [x.float() if x.is_floating_point() else x for x in want]  # every float is float32 in a file
+                assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in exposed], where
 
 
 def other_inputs(sample, interface):
