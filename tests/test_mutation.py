@@ -39,6 +39,11 @@ def reshape_that_shares(x):
     y = x.clone()
     y.reshape(-1).add_(1)
     y.contiguous().float().mul_(3)
+    return y
+
+
+def dropout_that_shares(x):
+    y = x.clone()
     torch.dropout(y, 0.5, False).neg_()
     return y
 
@@ -78,6 +83,7 @@ PROGRAMS = [
     reshape_that_copies,
     reshape_that_shares,
     results_that_only_look_alike,
+    dropout_that_shares,
     constant_filled_in,
     shape_changed,
     into_out,

@@ -23,6 +23,7 @@ from torch2tfl.ops.dtypes import name_of
 from torch2tfl.ops.sizes import expression, is_symbolic, simplified
 
 aten = torch.ops.aten
+_DROPOUTS = [op.default for op in (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)]
 
 
 class Checker:
@@ -53,6 +54,8 @@ class Checker:
             raise Unsupported(f"{culprit} returned {_describe(result)}, where PyTorch gives {_describe(like)}.{advice}")
         if not (self.mutates and isinstance(node.target, OpOverload)) or traits(node.target).mutates:
             return result
+        if node.target in _DROPOUTS and not (args[1] and args[2]):
+            return args[0]  # as in eager PyTorch, though torch 2.13 exports a copy
         shared = [self._share_as_eager(node, args, x, i) for i, x in enumerate(_listed(result))]
         return shared[0] if isinstance(like, Tensor) else shared
 
