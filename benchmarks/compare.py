@@ -1,6 +1,8 @@
 """torch2tfl beside litert-torch: `python -m benchmarks.compare [MODEL ...]`. Prints a table, and draws a chart."""
 
+import contextlib
 import importlib
+import io
 import sys
 import tempfile
 from pathlib import Path
@@ -24,7 +26,8 @@ def convert(name: str, tool: str, path: Path) -> tuple[float, float]:
         return cost(lambda: torch.export.export(module, args))
     if tool == "torch2tfl":
         return cost(lambda: importlib.import_module(tool).convert(module, args, verify=False).save(path))
-    return cost(lambda: importlib.import_module(tool).convert(module, args).export(str(path)))
+    with contextlib.redirect_stdout(io.StringIO()):  # its progress would land in the table
+        return cost(lambda: importlib.import_module(tool).convert(module, args).export(str(path)))
 
 
 def measure(name: str, folder: Path) -> tuple[list[tuple[float, float]], float]:
