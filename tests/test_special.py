@@ -52,6 +52,11 @@ def test_pairs_with_zeros_and_infinities():
     assert_converts(lambda x, y: (x.logaddexp(y), x.copysign(y), x.signbit(), x.hypot(y)), x[:, None], x)
 
 
+def test_an_infinite_side_wins_over_nan():
+    x = torch.tensor([math.inf, math.nan, -math.inf])
+    assert_converts(torch.hypot, x, torch.tensor([math.nan, math.inf, math.nan]))
+
+
 def test_parts_of_floats():
     x = torch.cat([LINE, 2 ** torch.arange(-60.0, 127)])
     assert_converts(lambda x: (*x.frexp(), x.nextafter(x.flip(0)), torch.ldexp(*x.frexp())), x, tolerance=0)

@@ -126,7 +126,8 @@ def atanh(x: Tensor) -> Tensor:
 @register_floating(aten.hypot)
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     long, short = x.abs().maximum(y.abs()), x.abs().minimum(y.abs())
-    return long * (1 + (short / long.clamp(TINY, LARGEST)).square()).sqrt()
+    length = long * (1 + (short / long.clamp(TINY, LARGEST)).square()).sqrt()
+    return torch.where(x.isinf() | y.isinf(), torch.inf, length)  # even beside a NaN
 
 
 @register_decomp(aten.signbit)
