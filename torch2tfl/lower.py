@@ -107,16 +107,16 @@ class _Walk:
                 like = node.meta.get("val")
                 if isinstance(like, Tensor) or is_symbolic(like):
                     outputs.append((None, self._output(result, like).cell.copy()))
-        for target, result in outputs:
-            if target is not None:
-                target.copy_(result)
+        for updated, result in outputs:
+            if updated is not None:
+                updated.copy_(result)
         self.changed = [name for name, x in self.stored.items() if x.cell.memory.writes or name in self.state]
         for name, x in self.stored.items():
             if x.cell is not cells[name]:
                 raise Unsupported(f"forward changes the shape or strides of {name} in place. Use a view of it instead.")
             if twin := next((other for other in self.changed if other != name and self._overlap(name, other)), None):
                 raise Unsupported(f"forward changes {twin}, which shares memory with {name}. Clone one of the two.")
-        finals = [*(x for target, x in outputs if target is None), *(self.stored[name] for name in self.state)]
+        finals = [*(x for updated, x in outputs if updated is None), *(self.stored[name] for name in self.state)]
         values = [value_of(narrowed(x)) for x in finals]
         return Graph(inputs, builder.nodes, values, self.symbols.examples, list(first.values())).pruned()  # type: ignore[arg-type]
 
