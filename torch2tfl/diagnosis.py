@@ -3,19 +3,17 @@
 import dataclasses
 import itertools
 import linecache
-import os
 import re
 import sys
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 
 from torch2tfl import nesting
-from torch2tfl.errors import ConversionError, Problem
+from torch2tfl.errors import ConversionError, Problem, shown_path
 
 _PLUMBING = {"torch", "torch2tfl", "sympy", "numpy", "typing_extensions"}
 _VALUE_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
@@ -40,8 +38,7 @@ def locate(frames: Iterable[tuple[FrameType, int]], module_paths: Mapping[int, s
     owners = (id(frame.f_locals.get("self")) for frame, _ in stack if in_model_code(frame))
     module = next((module_paths[owner] for owner in owners if owner in module_paths), "")
     file, line = places[0][0].f_code.co_filename, places[0][1]
-    shown = os.path.relpath(file) if Path(file).is_relative_to(Path.cwd()) else file
-    return Problem("", "", module, shown, line, linecache.getline(file, line).strip())
+    return Problem("", "", module, shown_path(file), line, linecache.getline(file, line).strip())
 
 
 def refusal(summary: str, place: Problem, hint: str) -> ConversionError:

@@ -1,8 +1,10 @@
 """Refusals, as data and as text for people."""
 
 import itertools
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 PLACES_SHOWN = 5
 
@@ -46,6 +48,11 @@ class Unsupported(Exception):
 def cannot_convert(model: str, problems: list[Problem]) -> ConversionError:
     count = len({problem.operator for problem in problems})
     return ConversionError(f"{count} operator{'s' * (count != 1)} in {model} cannot be converted", problems)
+
+
+def shown_path(file: str) -> str:
+    """A source file as a `Problem` gives it: relative to the working folder if it lies within."""
+    return os.path.relpath(file) if Path(file).is_relative_to(Path.cwd()) else file
 
 
 def _paragraph(problems: list[Problem]) -> str:

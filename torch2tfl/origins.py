@@ -2,12 +2,11 @@
 
 import os
 import re
-from pathlib import Path
 
 import torch
 from torch.fx import Node
 
-from torch2tfl.errors import Problem
+from torch2tfl.errors import Problem, shown_path
 from torch2tfl.ops.graph import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n {4}(.*))?')
@@ -27,8 +26,6 @@ def origin_of(node: Node, outer: Node | None = None) -> Origin:
         frames = [frame for n in (outer, node) if n for frame in _FRAME.findall(n.meta.get("stack_trace") or "")]
         frames = [frame for frame in frames if not frame[0].startswith((_TORCH, "<eval_with_key>"))] or frames
         file, line, code = frames[-1] if frames else ("", 0, "")
-        if Path(file).is_relative_to(Path.cwd()):
-            file = os.path.relpath(file)
-        return Problem(operator_name(node.target), hint, module, file, int(line), code.strip())
+        return Problem(operator_name(node.target), hint, module, shown_path(file), int(line), code.strip())
 
     return Origin(module, problem)

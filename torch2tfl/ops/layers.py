@@ -20,7 +20,11 @@ def window_of(node: Node) -> list[int]:
     """The height and width that a convolution or a pool looks at, with dilation."""
     if "window" in node.attrs:
         return node.window
-    return [(size - 1) * gap + 1 for size, gap in zip(node.filter.shape[1:3], node.dilation, strict=True)]
+    return _reach(node.filter, node.dilation)
+
+
+def _reach(filter: Any, dilation: list[int]) -> list[int]:
+    return [(size - 1) * gap + 1 for size, gap in zip(filter.shape[1:3], dilation, strict=True)]
 
 
 def same_padding(size: int, window: int, stride: int) -> tuple[int, int]:
@@ -115,8 +119,7 @@ def conv_2d(
     activation: str = "NONE",
 ) -> Tensor:
     """The filter is [out, height, width, in / groups]. The kernel fails without a bias."""
-    window = [(size - 1) * gap + 1 for size, gap in zip(filter.shape[1:3], dilation, strict=True)]
-    padded, groups = padded_nchw(x, window, stride, padding), x.shape[3] // filter.shape[3]
+    padded, groups = padded_nchw(x, _reach(filter, dilation), stride, padding), x.shape[3] // filter.shape[3]
     y = torch.conv2d(padded, filter.permute(0, 3, 1, 2), bias, stride, 0, dilation, groups)
     return activate(y.permute(0, 2, 3, 1), activation)
 
