@@ -6,21 +6,22 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torch2tfl.api import check, convert, verify
     from torch2tfl.decomps import register_decomp
     from torch2tfl.errors import ConversionError
     from torch2tfl.model import load
-    from torch2tfl.pipeline import convert, verify
     from torch2tfl.quantize import Quantization
 
-__all__ = ["ConversionError", "Quantization", "convert", "load", "register_decomp", "verify"]
+__all__ = ["ConversionError", "Quantization", "check", "convert", "load", "register_decomp", "verify"]
 
 _HOMES = {
     "ConversionError": "errors",
     "Quantization": "quantize",
-    "convert": "pipeline",
+    "check": "api",
+    "convert": "api",
     "load": "model",
     "register_decomp": "decomps",
-    "verify": "pipeline",
+    "verify": "api",
 }
 
 

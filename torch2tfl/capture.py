@@ -84,6 +84,13 @@ def parameter_names(source: Source, count: int) -> tuple[str, ...]:
     return tuple((signature.forward_arg_names or [f"args_{i}" for i in range(count)])[:count])
 
 
+def example_tensors(source: Source, args: Any = (), kwargs: Any = None) -> list[list[torch.Tensor]]:
+    """The example's tensors in the file's order, in a list that is empty for a program that has lost its example."""
+    given = source.example_inputs if isinstance(source, ExportedProgram) else (args, kwargs or {})
+    tensors = [x.detach() for x in nesting.flatten(given)[0] if isinstance(x, torch.Tensor)]
+    return [tensors] if given and all(type(x) is torch.Tensor and not x.is_meta for x in tensors) else []
+
+
 def capture(source: Source, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any = None) -> Captured:
     if isinstance(source, ExportedProgram):
         if shapes is not None:

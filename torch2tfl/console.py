@@ -67,7 +67,9 @@ def print_result(result: Document) -> None:
     report = result["verification"]
     size = f"{result['bytes'] / 1e6:.1f} MB" if result["bytes"] >= 1e6 else f"{result['bytes'] / 1e3:.1f} kB"
     click.secho(_printable(f"{result['file']}: {size}, {_verdict(result)}"), bold=True)
-    for signature in result.get("signatures", {}).values():
+    for name, signature in result.get("signatures", {}).items():
+        if len(result["signatures"]) > 1:
+            print_text(f"  {name}")
         print_table(
             ("", side[:-1], spec["name"], spec["dtype"], _shape(spec["shape"]))
             for side in ("inputs", "outputs")
@@ -75,11 +77,19 @@ def print_result(result: Document) -> None:
         )
     if report:
         _print_report(report)
+    for target in result.get("targets", ()):
+        if needs := target["needs"]:
+            print_lines([f"arena: {needs['arena_bytes']} bytes", f"operators to register: {len(needs['operators'])}"])
+            print_text("\n".join(f"    {call}" for call in needs["operators"]))
     if "seconds" in result:
         click.echo()
         print_table([("", "stage", "seconds"), *(("", name, f"{s:.2f}") for name, s in result["seconds"].items())])
         click.echo()
         print_table([("", "lowering", "uses"), *(("", name, str(n)) for name, n in result["lowerings"].items())])
+
+
+def print_text(text: str) -> None:
+    click.echo(_printable(text))
 
 
 def print_lines(lines: Iterable[str]) -> None:

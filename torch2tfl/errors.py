@@ -35,14 +35,19 @@ class ConversionError(Exception):
         super().__init__(summary, self.problems)
 
     def __str__(self) -> str:
-        groups: dict[tuple[str, str], list[Problem]] = {}
-        for problem in self.problems:
-            groups.setdefault((problem.operator, problem.hint), []).append(problem)
-        return "\n\n".join([self.summary, *map(_paragraph, groups.values())])
+        return listed(self.summary, self.problems)
 
 
 class Unsupported(Exception):
     """Raised by a rule that cannot convert its arguments. The text is the reason and a way forward."""
+
+
+def listed(heading: str, problems: Iterable[Problem], every_place: bool = False) -> str:
+    """A paragraph for each cause."""
+    groups: dict[tuple[str, str], list[Problem]] = {}
+    for problem in problems:
+        groups.setdefault((problem.operator, problem.hint), []).append(problem)
+    return "\n\n".join([heading, *(_paragraph(group, every_place) for group in groups.values())])
 
 
 def cannot_convert(model: str, problems: list[Problem]) -> ConversionError:
@@ -55,11 +60,11 @@ def shown_path(file: str) -> str:
     return os.path.relpath(file) if Path(file).is_relative_to(Path.cwd()) else file
 
 
-def _paragraph(problems: list[Problem]) -> str:
+def _paragraph(problems: list[Problem], every_place: bool) -> str:
     first = problems[0]
     places = dict.fromkeys(problem.place for problem in problems if problem.place)
-    lines = list(itertools.islice(places, PLACES_SHOWN))
-    if len(places) > PLACES_SHOWN:
+    lines = list(places if every_place else itertools.islice(places, PLACES_SHOWN))
+    if len(places) > len(lines):
         lines.append(f"and {len(places) - PLACES_SHOWN} more places")
     lines += first.hint.splitlines()
     uses = "once" if len(problems) == 1 else f"{len(problems)} times"

@@ -19,7 +19,7 @@ from torch2tfl.decomps.tracing import recorded
 from torch2tfl.decomps.tracing.symbols import SYMBOLS, Symbols, symbolic_scalar
 from torch2tfl.decomps.tracing.tensor import Cell, Traced, emit, file_dtype, narrowed, traced, value_of, wrap
 from torch2tfl.decomps.tracing.tracer import Tracer
-from torch2tfl.errors import ConversionError, Problem, Unsupported, cannot_convert
+from torch2tfl.errors import ConversionError, Problem, Unsupported
 from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import Builder, current_builder
 from torch2tfl.ops.dtypes import name_of
@@ -37,21 +37,30 @@ class Lowered:
     counts: Counter[str]  # how often each operator's lowering ran
     notices: list[str]
     random_outputs: list[int]
+    state: list[str]  # the names of the stored tensors that the graph carries
+    problems: list[Problem]
+    first_cause: Exception | None
 
 
-def lower(program: ExportedProgram, sizes: Mapping[sympy.Symbol, Any], name: str) -> Lowered:
-    """`sizes` has the name, range and example of each symbol in the inputs' shapes. `name` is the model's."""
+def lower(program: ExportedProgram, sizes: Mapping[sympy.Symbol, Any], state: Sequence[str] = ()) -> Lowered:
+    """`sizes` has the name, range and example of each symbol in the inputs' shapes. `state` is changed elsewhere.
+
+    With problems, the graph is the rest of the model: what a failed node reads is an output, and its result an input.
+    """
     # Which buffers are state shows only on the way, and those cannot be folded as constants: start again with them.
-    state: list[str] = []
     while True:
-        walk = _Walk(program, sizes, state)
+        walk = _Walk(program, sizes, list(state))
         graph = walk.run()
-        if walk.changed == state:
+        if walk.changed == walk.state:
             break
         state = walk.changed
-    if walk.problems:
-        raise cannot_convert(name, walk.problems) from walk.first_cause
-    return Lowered(graph, walk.tracer.counts, walk.notices(), _random_outputs(graph))
+    random = [] if walk.problems else _random_outputs(graph)
+    return Lowered(graph, walk.tracer.counts, walk.notices(), random, walk.state, walk.problems, walk.first_cause)
+
+
+def stored_tensors(program: ExportedProgram) -> dict[str, Tensor]:
+    tensors = {**program.state_dict, **program.constants}
+    return {spec.target: tensors[spec.target] for spec in program.graph_signature.input_specs if spec.kind in _STORED}  # type: ignore[index,misc]
 
 
 class _Walk:
@@ -65,6 +74,7 @@ class _Walk:
         self.changed: list[str] = []
         self.problems: list[Problem] = []
         self.first_cause: Exception | None = None
+        self.loose: tuple[list[Value], list[Value]] = [], []  # the results and the operands of the nodes that failed
         self.dtypes: set[torch.dtype] = set()
         self.checker = recorded.Checker(program, {symbol: size.example for symbol, size in sizes.items()}, self.symbols)
 
@@ -118,6 +128,8 @@ class _Walk:
                 raise Unsupported(f"forward changes {twin}, which shares memory with {name}. Clone one of the two.")
         finals = [*(x for updated, x in outputs if updated is None), *(self.stored[name] for name in self.state)]
         values = [value_of(narrowed(x)) for x in finals]
+        for side, loose in zip((inputs, values), self.loose, strict=True):
+            side[len(side) - len(self.state) : len(side) - len(self.state)] = loose
         return Graph(inputs, builder.nodes, values, self.symbols.examples, list(first.values())).pruned()  # type: ignore[arg-type]
 
     def _tensor(self, name: str) -> Tensor:
@@ -188,7 +200,10 @@ class _Walk:
             elif node.op == "call_function":
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 current_builder().origin = origin = origin_of(node, outer)
+                before = len(self.problems)
                 values[node] = self._call(node, args, kwargs, origin)
+                if outer is None and len(self.problems) > before:
+                    self._cut(values[node], (args, kwargs))
         return fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any, origin: Origin) -> Any:
@@ -207,6 +222,14 @@ class _Walk:
             self.problems.append(origin.problem(explain(error, node.target, self.symbols, self.tracer.user_rules)))
             self.first_cause = self.first_cause or error
             return tree_map_only((Tensor, *_NUMBER_DTYPES), self._stand_in, node.meta.get("val"))
+
+    def _cut(self, results: Any, operands: Any) -> None:
+        """Leave a failed node out, and with it any nested graph that holds one."""
+        for x in tree_leaves(results):
+            if isinstance(x, Traced):
+                x.cell = Cell(Value(x.cell.value.shape, x.cell.value.dtype), x.cell.is_complex)
+                self.loose[0].append(x.cell.value)
+        self.loose[1].extend(x.cell.value for x in tree_leaves(operands) if isinstance(x, Traced) and x.cell.value.node)
 
     def _stand_in(self, like: Any) -> Any:
         if not isinstance(like, Tensor):

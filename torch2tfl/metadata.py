@@ -10,8 +10,10 @@ from torch2tfl import guards
 from torch2tfl.errors import ConversionError
 
 KEY = "torch2tfl"
-VERSION = 1
+VERSION = 2  # adds channels last. A record without that is written as version 1, which every release reads.
 DEFAULT_SIGNATURE = "serving_default"
+
+TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 Key = str | int
 KeyPath = tuple[Key, ...]
@@ -56,7 +58,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Tree:
-    """How values nest. `name` is a leaf's name in the file, or a container's class."""
+    """How values nest. `name` is a leaf's name in the file, or a container's class. `shape` is PyTorch's."""
 
     kind: str
     name: str = ""
@@ -65,6 +67,7 @@ class Tree:
     value: Any = None
     keys: tuple[Key, ...] = ()
     children: tuple["Tree", ...] = ()
+    channels_last: bool = False  # the file has it as NHWC
 
     def leaves(self, path: KeyPath = ()) -> Iterator[tuple[KeyPath, "Tree"]]:
         if self.kind in LEAVES:
@@ -96,6 +99,8 @@ class Interface:
         for leaf in self.inputs.tensors:
             shape = shapes[leaf.name]
             wrong = f"input {leaf.name} has shape {list(shape)}, but the file takes [{', '.join(map(str, leaf.shape))}]"
+            if leaf.channels_last:
+                wrong += " from Python, as the module does (the call moves the channels last)"
             if len(shape) != len(leaf.shape):
                 raise ConversionError(wrong)
             for length, axis in zip(shape, leaf.shape, strict=True):
@@ -118,7 +123,8 @@ class Interface:
 
 
 def encode(interfaces: Mapping[str, Interface]) -> bytes:
-    record = {"version": VERSION, "signatures": interfaces}
+    leaves = (leaf for one in interfaces.values() for side in (one.inputs, one.outputs) for leaf in side.tensors)
+    record = {"version": VERSION if any(leaf.channels_last for leaf in leaves) else 1, "signatures": interfaces}
     return json.dumps(record, default=_fields, separators=(",", ":"), allow_nan=False).encode()
 
 
@@ -166,7 +172,10 @@ def _tree(entry: dict[str, Any]) -> Tree:
         value=entry.get("value"),
         keys=tuple(key if isinstance(key, int) else str(key) for key in entry.get("keys", ())),
         children=tuple(map(_tree, entry.get("children", ()))),
+        channels_last=bool(entry.get("channels_last")),
     )
+    if tree.channels_last and len(tree.shape) != 4:
+        raise ValueError(f"{tree.name} has channels last, but not four axes")
     if tree.kind not in LEAVES + CONTAINERS or len(tree.keys) != len(tree.children):
         raise ValueError(f"malformed {tree.kind}")
     return tree

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import secrets
 import shutil
 import tempfile
 import threading
@@ -17,8 +16,10 @@ import numpy as np
 import torch
 
 from torch2tfl import metadata, nesting, runtime
+from torch2tfl.c_array import C_SUFFIXES, write_c_array
 from torch2tfl.errors import ConversionError
-from torch2tfl.metadata import Axis, Interface, Size, Tree
+from torch2tfl.metadata import TO_FIRST, TO_LAST, Axis, Interface, Size, Tree
+from torch2tfl.saving import replacing
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,12 @@ class Signature:
         self._refuse_other_dtypes()
         arrays = {spec.name: _array(inputs[spec.name], spec) for spec in self.inputs}
         self._interface.sizes_of({name: array.shape for name, array in arrays.items()})
+        for leaf in self._interface.inputs.tensors:
+            if leaf.channels_last:
+                arrays[leaf.name] = np.ascontiguousarray(arrays[leaf.name].transpose(TO_LAST))
         results = session.run(self._entry, arrays)
-        return {spec.name: _tensor(results[spec.name], spec) for spec in self.outputs}
+        pairs = zip(self.outputs, self._interface.outputs.tensors, strict=True)
+        return {spec.name: _as_module_gives(_tensor(results[spec.name], spec), leaf) for spec, leaf in pairs}
 
     def _refuse_other_dtypes(self) -> None:
         for spec in self.inputs + self.outputs:
@@ -102,6 +107,7 @@ class Signature:
         specs = []
         for leaf in tree.tensors:
             named = tuple(str(axis) if isinstance(axis, Axis) else axis for axis in leaf.shape)
+            named = tuple(named[axis] for axis in TO_LAST) if leaf.channels_last else named
             port = by_name[leaf.name]
             plain = leaf.name, named if self._recorded else port.shape, port.dtype
             specs.append(QuantizedSpec(*plain, port.scale, port.zero_point) if port.scale else TensorSpec(*plain))
@@ -111,8 +117,8 @@ class Signature:
 class Model:
     """A `.tflite` file, from `convert` or `load`. It keeps its own copy, so it outlives changes to its source."""
 
-    def __init__(self, file: OwnedFile, output_spec: nesting.Spec | None = None) -> None:
-        self._file, self._output_spec = file, output_spec
+    def __init__(self, file: OwnedFile, output_specs: Mapping[str, nesting.Spec] | None = None) -> None:
+        self._file, self._output_specs = file, output_specs or {}
         self.summary: str | None = None  # of its quantization, for a model that `convert` has just made
 
     @functools.cached_property
@@ -120,7 +126,7 @@ class Model:
         entries, record = runtime.read(self._file.path)
         interfaces = metadata.decode(record) if record else {}
         return {
-            name: Signature(self._file, entry, interfaces.get(name), self._output_spec)
+            name: Signature(self._file, entry, interfaces.get(name), self._output_specs.get(name))
             for name, entry in entries.items()
         }
 
@@ -134,19 +140,12 @@ class Model:
         return f"<torch2tfl model {'; '.join(f'{name}{signature}' for name, signature in self.signatures.items())}>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the file. Whatever goes wrong, `path` is either the whole new file or untouched."""
-        target = Path(os.path.realpath(_checked(path)))
-        if os.path.exists(target) and not os.path.isfile(target):
-            raise ConversionError(f"cannot write {path}: it is {'a folder' if target.is_dir() else 'not a plain file'}")
-        partial = target.with_name(f".torch2tfl-{secrets.token_hex(8)}.partial")
-        try:
-            try:
+        """Write the file, or a C array of it to a `.cc` or `.h` path. On any failure, `path` is left untouched."""
+        with replacing(_checked(path)) as partial:
+            if Path(path).suffix.lower() in C_SUFFIXES:
+                write_c_array(self._file.path, partial, Path(path))
+            else:
                 shutil.copyfile(self._file.path, partial)
-                os.replace(partial, target)
-            finally:
-                partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise ConversionError(f"cannot write {path}: {error.strerror or error}") from error
 
     def _default_signature(self) -> Signature:
         if len(self.signatures) == 1:
@@ -212,6 +211,12 @@ def _plain_interface(entry: runtime.Entry) -> Interface:
 def _tensor(array: np.ndarray, spec: TensorSpec) -> torch.Tensor:
     x = torch.from_numpy(np.asarray(array))
     return (x.float() - spec.zero_point) * spec.scale if isinstance(spec, QuantizedSpec) else x
+
+
+def _as_module_gives(x: torch.Tensor, leaf: Tree) -> torch.Tensor:
+    """Undo what options and targets change at the boundary."""
+    x = x.permute(TO_FIRST).contiguous() if leaf.channels_last and x.ndim == 4 else x
+    return x.long() if leaf.dtype == "int64" and x.dtype == torch.int32 else x
 
 
 def _array(value: Any, spec: TensorSpec) -> np.ndarray:

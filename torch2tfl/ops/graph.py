@@ -169,6 +169,7 @@ class Graph:
     outputs: list[Value]
     examples: dict[Any, int] = field(default_factory=dict)  # a typical value for each size symbol
     state: list[Constant] = field(default_factory=list)
+    shared: list[Constant] = field(default_factory=list)  # weights that other signatures hold too
 
     def pruned(self, symbolic: bool = True) -> Graph:
         """Without the nodes that no output needs. With `symbolic`, every symbol in sight keeps its definition."""

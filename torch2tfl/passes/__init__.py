@@ -22,10 +22,9 @@ from torch2tfl.passes.shuffles import absorb_shuffles
 __all__ = ["optimise"]
 
 
-def optimise(graph: Graph) -> Graph:
+def optimise(graph: Graph, xnnpack: bool = True) -> Graph:
     graph = sweep(graph, Stage.SIMPLIFY)
     graph = lay_out(graph)
     graph = sweep(graph, Stage.SIMPLIFY, Stage.FUSE)
     graph = absorb_shuffles(graph)
-    graph = sweep(graph, Stage.DELEGATE)
-    return narrow_concatenations(graph)
+    return narrow_concatenations(sweep(graph, Stage.DELEGATE)) if xnnpack else graph

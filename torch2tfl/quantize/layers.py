@@ -79,8 +79,8 @@ def graphs_in(graph: Graph) -> Iterator[Graph]:
 
 
 def readers_in(graph: Graph) -> dict[int, list[Node | None]]:
-    """For each value, by id. None stands for being an output."""
-    readers: dict[int, list[Node | None]] = {}
+    """For each value, by id. None stands for being an output, or for a reader in another signature."""
+    readers: dict[int, list[Node | None]] = {id(weights): [None] for weights in graph.shared}
     for inner in graphs_in(graph):
         for value in inner.outputs:
             readers.setdefault(id(value), []).append(None)

@@ -1,7 +1,7 @@
 """Deciding the precision of every operator, with a reason wherever it is more than was asked for."""
 
 import fnmatch
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -49,18 +49,26 @@ def asked_for(graph: Graph, options: Quantization) -> Plan:
     nodes = [node for node in graph.walk() if touches_floats(node)]
     plan = dict.fromkeys(nodes, Choice(options.mode))
     for pattern, mode in options.layers.items():
-        globs = (pattern, f"{pattern}.*")
-        paths = {node: (path_of(node), node.origin.module) for node in nodes}
-        matched = [n for n in nodes if any(fnmatch.fnmatchcase(path, glob) for path in paths[n] for glob in globs)]
-        if not matched:
+        choice = Choice(mode, f"the pattern '{pattern}' says so" * (mode != options.mode))
+        plan |= {node: choice for node in nodes if _matches(node, pattern)}
+    return plan
+
+
+def refuse_idle_patterns(graphs: Iterable[Graph], options: Quantization) -> None:
+    nodes = [node for graph in graphs for node in graph.walk() if touches_floats(node)]
+    for pattern in options.layers:
+        if not any(_matches(node, pattern) for node in nodes):
             some = list(dict.fromkeys(filter(None, (path_of(node) for node in nodes if weights_of(node)))))
             shown = ", ".join(some[:3] + some[3:][-2:])
             raise ConversionError(
                 f"the pattern '{pattern}' matches no module that has an operator in the file. "
                 f"A norm may have been folded into its neighbour. Paths look like: {shown}"
             )
-        plan |= dict.fromkeys(matched, Choice(mode, f"the pattern '{pattern}' says so" * (mode != options.mode)))
-    return plan
+
+
+def _matches(node: Node, pattern: str) -> bool:
+    paths = path_of(node), node.origin.module
+    return any(fnmatch.fnmatchcase(path, glob) for path in paths for glob in (pattern, f"{pattern}.*"))
 
 
 def feasible(graph: Graph, asked: Plan, options: Quantization, ranges: Ranges | None) -> Plan:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
@@ -18,11 +19,14 @@ Sample = list[Tensor]  # the file's inputs, in its order
 _ARRAYS = Tensor | np.ndarray | np.generic
 
 
+@dataclass(frozen=True)
 class Samples:
     """On disk, so that a generator can be read more than once, in memory that does not grow with its length."""
 
-    def __init__(self, file: IO[bytes], width: int, starts: list[int]) -> None:
-        self._file, self._width, self._starts = file, width, starts
+    _file: IO[bytes]
+    _width: int
+    _starts: list[int]
+    _change: Callable[[Sample], Sample] = list
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -30,7 +34,10 @@ class Samples:
     def __iter__(self) -> Iterator[Sample]:
         for start in self._starts:
             self._file.seek(start)
-            yield [torch.from_numpy(np.load(self._file)) for _ in range(self._width)]
+            yield self._change([torch.from_numpy(np.load(self._file)) for _ in range(self._width)])
+
+    def mapped(self, change: Callable[[Sample], Sample]) -> "Samples":
+        return replace(self, _change=change)
 
     def is_blank(self) -> bool:
         """Whether there are float inputs, and every input holds one value throughout, as placeholders do."""
@@ -40,11 +47,31 @@ class Samples:
         )
 
     def only(self, positions: Iterable[int]) -> "Samples":
-        return Samples(self._file, self._width, [self._starts[position] for position in positions])
+        return replace(self, _starts=[self._starts[position] for position in positions])
 
     def spread(self, most: int) -> "Samples":
         """At most so many, from all over: data is often sorted by class."""
         return self.only(range(0, len(self), -(-len(self) // most)))
+
+
+class Shelf(contextlib.AbstractContextManager["Shelf"]):
+    """Samples on their way to disk."""
+
+    def __init__(self) -> None:
+        self._file, self._width = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        self.starts: list[int] = []
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+    def add(self, sample: Sample) -> None:
+        self.starts.append(self._file.tell())
+        self._width = len(sample)
+        for x in sample:
+            np.save(self._file, x.numpy())
+
+    def samples(self) -> Samples:
+        return Samples(self._file, self._width, self.starts)
 
 
 @contextlib.contextmanager
@@ -58,16 +85,13 @@ def stored(
         items = data.samples_for(interface)
     else:
         items = ((f"sample {number}", item) for number, item in enumerate(_iterator(data), 1))
-    with tempfile.TemporaryFile() as file:
-        starts: list[int] = []
+    with Shelf() as shelf:
         for sample in _samples(items, interface):
-            starts.append(file.tell())
-            progress("read calibration data", len(starts), 0)
-            for x in sample:
-                np.save(file, x.numpy())
-        if not starts:
+            shelf.add(sample)
+            progress("read calibration data", len(shelf.starts), 0)
+        if not shelf.starts:
             raise ConversionError("the calibration data is empty, or has less than one batch. Is it a spent generator?")
-        yield Samples(file, len(interface.inputs.tensors), starts)
+        yield shelf.samples()
 
 
 def _iterator(data: Any) -> Iterator[Any]:

@@ -34,15 +34,16 @@ class Runner:
     def __init__(self, graph: Graph, step: Step = plainly) -> None:
         self._step, self._constants = step, dict[int, Constant]()
         self._graph = self._watched(graph)
-        self._state = [first.tensor().clone() for first in graph.state]
+        self.state = [first.tensor().clone() for first in graph.state]
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The inputs may go on with the state to start from."""
         try:
-            results = control.run(self._graph, [*inputs, *self._state])
+            results = control.run(self._graph, [*inputs, *self.state][: len(self._graph.inputs)])
         except (RuntimeError, IndexError) as error:
             raise ConversionError(f"the model fails on the calibration data: {error}") from error
-        count = len(results) - len(self._state)
-        self._state = [x.detach() for x in results[count:]]
+        count = len(results) - len(self.state)
+        self.state = [x.detach() for x in results[count:]]
         return results[:count]
 
     def _watched(self, graph: Graph) -> Graph:

@@ -10,10 +10,10 @@ import numpy as np
 import tflite
 
 from torch2tfl.ops.dtypes import name_of
-from torch2tfl.ops.graph import Constant, Graph, Value
+from torch2tfl.ops.graph import Constant, Graph, Origin, Value
 from torch2tfl.ops.sizes import expression, static
 from torch2tfl.serialize.buffers import Slot, append_buffers
-from torch2tfl.serialize.state import with_variables
+from torch2tfl.serialize.state import setup_of, with_variables
 from torch2tfl.serialize.steps import Step, steps_of, with_distinct_outputs
 
 SCHEMA_VERSION = 3
@@ -28,10 +28,11 @@ class Signature:
     outputs: Sequence[str]
 
 
-def write(file: BinaryIO, signatures: Mapping[str, Signature], metadata: Mapping[str, bytes]) -> None:
-    """`file` is empty, and open for reading and writing."""
+def write(file: BinaryIO, signatures: Mapping[str, Signature], metadata: Mapping[str, bytes]) -> list[list[Origin]]:
+    """`file` is empty, and open for reading and writing. Returns the origin of each operator of each subgraph."""
     writer = _Writer()
     append_buffers(file, writer.model(signatures, metadata), list(writer.slots.values()))
+    return [writer.origins[table] for table in writer.subgraphs]
 
 
 class _Writer:
@@ -40,10 +41,14 @@ class _Writer:
         self.slots: dict[Hashable, Slot] = {}
         self.codes: dict[tuple[int, int], int] = {}
         self.subgraphs: list[int] = []
+        self.origins: dict[int, list[Origin]] = {}  # by a subgraph's table
         self.vectors: dict[Hashable, int] = {}
+        self.setup = Graph([], [], [])  # one for all signatures, as the runtime runs each such graph once
+        self.setup_index: int | None = None
 
     def model(self, signatures: Mapping[str, Signature], metadata: Mapping[str, bytes]) -> bytearray:
         self.subgraphs = [0] * len(signatures)
+        self.setup = setup_of([signature.graph for signature in signatures.values()])
         definitions = [self.signature(i, key, signature) for i, (key, signature) in enumerate(signatures.items())]
         records = [
             self.table("Metadata", Name=name, Buffer=self.slot(name, data).index) for name, data in metadata.items()
@@ -69,7 +74,7 @@ class _Writer:
         return self.builder.Output()
 
     def signature(self, position: int, key: str, signature: Signature) -> int:
-        graph = with_variables(with_distinct_outputs(signature.graph, may_pass_inputs=False))
+        graph = with_variables(with_distinct_outputs(signature.graph, may_pass_inputs=False), self.setup)
         boundary = zip((*graph.inputs, *graph.outputs), (*signature.inputs, *signature.outputs), strict=True)
         self.subgraphs[position], index = self.subgraph(graph, key, {id(value): name for value, name in boundary})
 
@@ -81,8 +86,11 @@ class _Writer:
         return self.table("SignatureDef", Inputs=inputs, Outputs=outputs, SignatureKey=key, SubgraphIndex=position)
 
     def nested(self, graph: Graph, name: str) -> int:
+        if graph is self.setup and self.setup_index:
+            return self.setup_index
         table, _ = self.subgraph(with_distinct_outputs(graph, may_pass_inputs=True), name, {})
         self.subgraphs.append(table)
+        self.setup_index = len(self.subgraphs) - 1 if graph is self.setup else self.setup_index
         return len(self.subgraphs) - 1
 
     def subgraph(self, graph: Graph, name: str, names: dict[int, str]) -> tuple[int, Callable[[Value], int]]:
@@ -107,7 +115,9 @@ class _Writer:
         operators = self.tables([self.operator(step, index) for step in steps])
         outputs = self.ints([index(value) for value in graph.outputs])
         tables = {"Tensors": self.tables(tensors), "Inputs": inputs, "Outputs": outputs, "Operators": operators}
-        return self.table("SubGraph", Name=name, **tables), index
+        table = self.table("SubGraph", Name=name, **tables)
+        self.origins[table] = [step.node.origin for step in steps]
+        return table, index
 
     def operator(self, step: Step, index: Callable[..., int]) -> int:
         node, op = step.node, step.node.op

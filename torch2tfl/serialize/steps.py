@@ -26,7 +26,11 @@ def with_distinct_outputs(graph: Graph, may_pass_inputs: bool) -> Graph:
     taken = set() if may_pass_inputs else set(map(id, graph.inputs))
     nodes, outputs = list(graph.nodes), []
     given = set(symbols_in([value.shape for value in graph.inputs]))
-    for value in graph.outputs:
+    count = len(graph.outputs) - len(graph.state)
+    for position, value in enumerate(graph.outputs):
+        if position >= count and value is graph.inputs[position - len(graph.outputs)]:  # state that is only read
+            outputs.append(value)
+            continue
         # A tensor that its kernel sizes while running keeps its memory when empty, and Python then refuses to read it.
         may_be_empty = not may_pass_inputs and not given.issuperset(symbols_in(value.shape))
         if isinstance(value, Constant) or id(value) in taken or may_be_empty:
@@ -46,6 +50,7 @@ def steps_of(graph: Graph) -> list[Step]:
             if node.op is tfl.define:
                 sizes.definitions[expression(node.size)] = node.x
                 continue
+            sizes.origin = node.origin
             try:
                 step = _step(node)
             except Unsupported as error:

@@ -1,6 +1,6 @@
 """Calibration data on the command line: .npz files, or the model file's get_calibration()."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,25 @@ from torch2tfl.sources.arrays import StoredArray, stored_arrays
 from torch2tfl.sources.source import blame
 
 
-def from_function(get_calibration: Callable[[], Any]) -> Iterator[Any]:
+@dataclass(frozen=True)
+class FromFunction:
+    """What get_calibration() gives: samples, or a dict with samples for each signature."""
+
+    get_calibration: Callable[[], Any]
+
+    def by_signature(self, keys: list[str]) -> Any:
+        with blame("get_calibration() failed"):
+            data = self.get_calibration()
+        return {key: _blamed(one) for key, one in data.items()} if _is_keyed(data, keys) else _blamed(data)
+
+
+def _is_keyed(data: Any, keys: list[str]) -> bool:
+    return isinstance(data, Mapping) and data.keys() == set(keys)
+
+
+def _blamed(data: Any) -> Iterator[Any]:
     with blame("get_calibration() failed"):
-        yield from get_calibration()
+        yield from data
 
 
 @dataclass(frozen=True)
@@ -22,6 +38,15 @@ class ArrayFiles:
     """A file, or a folder of them. Each holds one sample, or many along the first axis."""
 
     path: Path
+
+    def by_signature(self, keys: list[str]) -> Any:
+        """For several signatures, the folder has a file or a folder named after each."""
+        if len(keys) == 1:
+            return self
+        found = {file.stem if file.is_file() else file.name: file for file in self.path.glob("*")}
+        if missing := [key for key in keys if key not in found]:
+            raise ConversionError(f"{self.path} must be a folder with {missing[0]}.npz, and so for each signature")
+        return {key: ArrayFiles(found[key]) for key in keys}
 
     def samples_for(self, interface: Interface) -> Iterator[tuple[str, Any]]:
         """Each with its place, for errors to name."""

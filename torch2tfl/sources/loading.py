@@ -1,5 +1,6 @@
 """From the command line's arguments to a model with its weights and examples."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch import nn
@@ -24,6 +25,8 @@ def load_source(arguments: Arguments) -> Source:
     else:
         source = _build(arguments)
     if arguments.inputs:
+        if isinstance(source.model, Mapping):
+            raise WrongUsage("--input does not apply to signatures, which have the inputs that they were exported with")
         apply_inputs(source, arguments.inputs, arguments.dims)
     return source
 
@@ -39,7 +42,10 @@ def _build(arguments: Arguments) -> Source:
             source = load_torchvision(model.location, model_args)
         else:
             source = load_python(model, model_args)
-    assert isinstance(source.model, nn.Module)
+    if not isinstance(source.model, nn.Module):
+        if arguments.weights:
+            raise WrongUsage("--weights does not apply to exported programs. Load the weights before exporting.")
+        return source
     if arguments.weights:
         load_weights(source.model, arguments.weights)
     elif model.kind != "hf" and (names := draws.parameters_of(source.model)):

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from torch2tfl.capture import as_source
 from torch2tfl.errors import ConversionError
+from torch2tfl.signatures import as_sources
 from torch2tfl.sources.arguments import ModelArgument, WrongUsage
 from torch2tfl.sources.randomness import seed
 from torch2tfl.sources.source import Source, blame
@@ -116,6 +118,9 @@ def _construct(build: Any, name: str, model_args: dict[str, Any]) -> Any:
 
 
 def _unpack(found: Any, name: str) -> Source:
+    if isinstance(found, ExportedProgram | Mapping):
+        as_sources(found)
+        return Source(found)
     match found if isinstance(found, tuple | list) else (found,):
         case (nn.Module() as model,):
             args, kwargs = (), {}
@@ -128,7 +133,8 @@ def _unpack(found: Any, name: str) -> Source:
         case parts:
             kinds = ", ".join(type(part).__name__ for part in parts)
             raise ConversionError(
-                f"{name} gives ({kinds}), but must give an nn.Module, (module, args) or (module, args, kwargs)"
+                f"{name} gives ({kinds}), but must give an nn.Module, (module, args) or (module, args, kwargs), "
+                "or a dict of exported programs"
             )
     # What torch.compile and DataParallel wrap has the real parameter names.
     return Source(as_source(model), args, kwargs)

@@ -11,9 +11,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import nn
-from torch.export import ExportedProgram
-
 from torch2tfl.errors import ConversionError, Problem
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), f"{Path(__file__).parents[1]}{os.sep}")
@@ -26,7 +23,7 @@ class Source:
     `axes` labels the leading axes of some examples: when --input resizes one, the others with its label follow.
     """
 
-    model: nn.Module | ExportedProgram
+    model: Any  # a module, a program, or a mapping of signature names to programs
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     dynamic_shapes: Any = None

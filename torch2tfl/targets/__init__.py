@@ -1,29 +1,28 @@
-"""Meeting the kernels' limits, as the operators declare them, and refusing what cannot meet them."""
+"""Meeting and checking each runtime's limits. Importing this package, or `runtimes.py`, loads no torch.
 
-from typing import Any
+Rewrites work on the TFL graph. Limits are held against the written file, so that they apply to any converter's.
+"""
 
-from torch2tfl.errors import cannot_convert
-from torch2tfl.ops.builder import rebuild
-from torch2tfl.ops.graph import Graph, Node
-from torch2tfl.targets import dtypes, ranks
-from torch2tfl.targets.overwrites import without_overwrites
-from torch2tfl.targets.subgraphs import with_own_results
+import re
 
-__all__ = ["fit", "without_overwrites"]
+from torch2tfl.errors import ConversionError
 
-
-def fit(graph: Graph, name: str) -> Graph:
-    """`name` is the model's, for the error."""
-    if any(map(_obstacle, graph.walk())):
-        graph = rebuild(graph, _fitted)
-        if problems := [node.origin.problem(hint) for node in graph.walk() if (hint := _obstacle(node))]:
-            raise cannot_convert(name, problems)
-    return with_own_results(graph)
+TARGETS = ("cpu", "gpu", "micro")
+OLD_MINORS = range(14, 22)  # of TensorFlow Lite 2. All are held to the limits of the first.
 
 
-def _fitted(node: Node) -> Any:
-    return dtypes.fitted(node) or ranks.fitted(node)
-
-
-def _obstacle(node: Node) -> str | None:
-    return dtypes.obstacle(node) or ranks.obstacle(node)
+def check_choice(name: str, min_runtime: str | None) -> None:
+    if not isinstance(name, str) or name not in TARGETS:
+        raise ConversionError(f"{name!r} is not a target. Choose from {', '.join(TARGETS)}.")
+    if min_runtime is None:
+        return
+    if not isinstance(min_runtime, str):
+        raise ConversionError(f"give the oldest runtime as a string, such as '2.14', not {min_runtime!r}")
+    version = re.fullmatch(r"v?2\.(\d{1,2})(\.\d+)?", min_runtime.strip())
+    if not version or int(version[1]) not in OLD_MINORS:
+        raise ConversionError(
+            f"the oldest runtime must be a TensorFlow Lite version from 2.{OLD_MINORS[0]} to 2.{OLD_MINORS[-1]}, "
+            f"not '{min_runtime}'. A file for 2.14 runs on every LiteRT too."
+        )
+    if name == "micro":
+        raise ConversionError("an oldest runtime does not apply to TFLite Micro, which has no such versions")

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch2tfl import diagnosis, nesting, runtime
 from torch2tfl.capture import Source, name_of, parameter_names
 from torch2tfl.errors import ConversionError
 from torch2tfl.metadata import KeyPath, Tree
-from torch2tfl.model import Model
+from torch2tfl.model import Signature
 from torch2tfl.verify import compare, inputs, ratios
 from torch2tfl.verify.reference import eager
 from torch2tfl.verify.report import OutputReport, Report, Settings, Status
@@ -33,31 +33,38 @@ _SIZE_ONE_HINT = (
 
 def judge(
     source: Source,
-    model: Model,
+    signature: Signature,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     settings: Settings,
     samples: Sequence[Sequence[Tensor]] = (),
+    prelude: Callable[[runtime.Session], None] = lambda session: None,
+    module: torch.nn.Module | None = None,
 ) -> Report:
-    """`samples` are real inputs, in the file's order. They take the place of the example's values and of fresh ones."""
-    verification = _Verification(source, model, settings)
+    """`samples` are real inputs, in the file's order. They take the place of the example's values and of fresh ones.
+
+    `module` stands in for the source, in a later state, and `prelude` brings a new interpreter to that state.
+    """
+    verification = _Verification(source, signature, settings, module)
     verification.run_source(args, kwargs, samples)
     if not verification.failures:
-        verification.run_file()
+        verification.run_file(prelude)
     if verification.least_snr is None:
         verification.allow_for_ties_and_rounding()
     return verification.report()
 
 
 class _Verification:
-    def __init__(self, source: Source, model: Model, settings: Settings) -> None:
+    def __init__(self, source: Source, signature: Signature, settings: Settings, module: Any) -> None:
         self.source, self.name, self.settings = source, name_of(source), settings
-        self.module = source if isinstance(source, torch.nn.Module) else source.module()
-        self.signature = model._default_signature()
+        if module is None:
+            module = source if isinstance(source, torch.nn.Module) else source.module()
+        self.module = module
+        self.signature = signature
         self.signature._refuse_other_dtypes()
         self.interface = self.signature._interface
         self.random = set(self.interface.random_outputs)
-        weights, activations = runtime.quantized_types(model._file.path)
+        weights, activations = runtime.quantized_types(signature._file.path)
         self.calibrated = bool(activations - {"float16"})
         least = [ratios.LEAST_SNR.get(dtype, ratios.LEAST_SNR["int8"]) for dtype in weights | activations]
         self.least_snr = None if not least else min(least) if settings.min_snr is None else settings.min_snr
@@ -113,11 +120,12 @@ class _Verification:
             for want, again in zip(self.want, self._replay(seed=self.settings.seed + 1), strict=False):
                 self.random |= {name for name in again if not torch.equal(want[name], again[name])}
 
-    def run_file(self) -> None:
+    def run_file(self, prelude: Callable[[runtime.Session], None]) -> None:
         """In an interpreter of its own, so that the model's state is neither used nor changed."""
         label = "loading"
         try:
             session = self.signature._file.new_session()
+            prelude(session)
             for trial in self.trials:
                 label = trial.label
                 feed = {leaf.name: x for leaf, x in zip(self.leaves, trial.inputs, strict=True)}

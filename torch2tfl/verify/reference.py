@@ -31,21 +31,30 @@ class Reference:
         self, inputs: Sequence[Tensor], keep: Callable[[dict[KeyPath, Any]], bool] = lambda outputs: True
     ) -> dict[KeyPath, Any] | None:
         """The outputs, or None if `keep` turns them down. A call that raises or is turned down leaves no state."""
-        copies = list(map(self._prepare, inputs))
-        remaining = iter(copies)
-        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
-        args, kwargs = nesting.unflatten(leaves, self._spec)
         before, kept = Snapshot(self._module), False
         try:
             replace_tensors(self._module, torch.clone, parameters=False)
-            with _InFloat32(copies, self.table_rows):
-                result = self._module(*args, **kwargs)
+            result = self.in_place(inputs)
             outputs = {path: x.detach() if torch.is_tensor(x) else x for path, x in nesting.by_path(result).items()}
             kept = keep(outputs)
             return outputs if kept else None
         finally:
             if not kept:
                 before.restore()
+
+    def in_place(self, inputs: Sequence[Tensor]) -> Any:
+        """The module's own result. Its buffers change where they lie."""
+        copies = list(map(self._prepare, inputs))
+        remaining = iter(copies)
+        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        args, kwargs = nesting.unflatten(leaves, self._spec)
+        with _InFloat32(copies, self.table_rows):
+            return self._module(*args, **kwargs)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A copy, in float32 if it has less precision."""
+    return tensor.detach().to(torch.float32 if tensor.dtype in _HALVES else tensor.dtype, copy=True)
 
 
 @contextlib.contextmanager
@@ -54,7 +63,7 @@ def eager(module: torch.nn.Module, arguments: Any, seed: int, jitter: int = 0) -
     generator = torch.Generator().manual_seed(abs(jitter))
 
     def prepare(tensor: Tensor) -> Tensor:
-        copy = tensor.detach().to(torch.float32 if tensor.dtype in _HALVES else tensor.dtype, copy=True)
+        copy = widened(tensor)
         if jitter and copy.is_floating_point() and copy.layout == torch.strided:
             noise = torch.randn(copy.shape, generator=generator) * (JITTER if jitter > 0 else -JITTER)
             # Round numbers carry no rounding error, and code relies on that: floor(3.0) is 3.
@@ -83,11 +92,11 @@ class _InFloat32(TorchFunctionMode):
             ids, table = args[:2] if func is torch.nn.functional.embedding else args[1::-1]
             if (position := self._positions.get(ids.untyped_storage().data_ptr())) is not None:
                 self._table_rows[position] = min(len(table), self._table_rows.get(position, len(table)))
-        args = [_widened(arg) for arg in args]
-        kwargs = {key: _widened(arg) for key, arg in (kwargs or {}).items()}
+        args = [_as_float32(arg) for arg in args]
+        kwargs = {key: _as_float32(arg) for key, arg in (kwargs or {}).items()}
         with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
             return func(*args, **kwargs)
 
 
-def _widened(argument: Any) -> Any:
+def _as_float32(argument: Any) -> Any:
     return torch.float32 if isinstance(argument, torch.dtype) and argument in _HALVES else argument

@@ -22,6 +22,7 @@ class Settings:
     rtol: float | None = None
     atol: float | None = None
     min_snr: float | None = None
+    by_layer: bool = False  # measure every module's error, even where the outputs match
 
     def __post_init__(self) -> None:
         if not isinstance(self.trials, int) or self.trials < 0:

@@ -1,0 +1,81 @@
+"""Quantizing the signatures of one file, so that the weights and state that they share stay shared."""
+
+import hashlib
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+
+from torch import Tensor
+
+from torch2tfl.errors import ConversionError
+from torch2tfl.ops.graph import SMALL, Constant, Graph
+from torch2tfl.quantize.options import Quantization
+from torch2tfl.quantize.plan import refuse_idle_patterns
+from torch2tfl.quantize.samples import Samples, Shelf
+from torch2tfl.quantize.stages import Host, quantize
+from torch2tfl.quantize.summary import Summary
+from torch2tfl.quantize.watching import Runner
+
+
+def quantize_together(
+    graphs: Mapping[str, Graph],
+    options: Quantization | None,
+    samples: Mapping[str, Samples | None],
+    hosts: Mapping[str, Host],
+) -> tuple[dict[str, Graph], Summary | None]:
+    """Without data, equal weights round alike. With data they count as tied, so that no one input moves them."""
+    if options:
+        refuse_idle_patterns(graphs.values(), options)
+    shared = _shared_weights(graphs) if options and len(graphs) > 1 and any(samples.values()) else []
+    names = [first.name for graph in graphs.values() for first in graph.state]
+    with ExitStack() as files:
+        if options and len(set(names)) < len(names) and any(samples.values()):
+            if options.min_snr or options.integer_only:
+                what = "an error budget" if options.min_snr else "integer-only quantization"
+                raise ConversionError(f"{what} cannot follow state from one signature to another. Pass it explicitly.")
+            shelves = {key: files.enter_context(Shelf()) for key in graphs}
+            for key, sample in _in_turns(graphs, samples):
+                shelves[key].add(sample)
+            samples = {key: shelf.samples() for key, shelf in shelves.items()}
+        results = {
+            key: quantize(replace(graph, shared=shared), options, samples[key], hosts[key])
+            for key, graph in graphs.items()
+        }
+    summaries = [summary for _, summary in results.values() if summary]
+    return {key: graph for key, (graph, _) in results.items()}, _merged(summaries) if summaries else None
+
+
+def _in_turns(graphs: Mapping[str, Graph], samples: Mapping[str, Samples | None]) -> Iterator[tuple[str, list[Tensor]]]:
+    """Each sample with the state that it meets, when the signatures take turns at even rates, the first first."""
+    counts = {key: len(samples[key] or ()) for key in graphs}
+    turns = sorted((i / count, at, key) for at, (key, count) in enumerate(counts.items()) for i in range(count))
+    runners = {key: Runner(graph) for key, graph in graphs.items()}
+    remaining = {key: iter(samples[key] or ()) for key in graphs}
+    state = {first.name: first.tensor().clone() for graph in graphs.values() for first in graph.state}
+    for _, _, key in turns:
+        names = [first.name for first in graphs[key].state]
+        sample = [*next(remaining[key]), *(state[name] for name in names)]
+        yield key, sample
+        runners[key](sample)
+        state.update(zip(names, runners[key].state, strict=True))
+
+
+def _constants(graph: Graph) -> list[Constant]:
+    return list({x.key: x for node in graph.walk() for x in node.inputs if isinstance(x, Constant)}.values())
+
+
+def _shared_weights(graphs: Mapping[str, Graph]) -> list[Constant]:
+    """The large constants whose contents several graphs hold."""
+    holders: dict[Hashable, list[tuple[str, Constant]]] = {}
+    for key, graph in graphs.items():
+        for x in _constants(graph):
+            if x.numel() > SMALL:
+                holders.setdefault(hashlib.blake2b(x.tensor().contiguous().numpy().data).digest(), []).append((key, x))
+    return [x for group in holders.values() if len({key for key, _ in group}) > 1 for _, x in group]
+
+
+def _merged(summaries: list[Summary]) -> Summary:
+    """Its size is only right for one signature: the graphs do not say which weights were one tensor."""
+    ratios = [one.held_out_snr_db for one in summaries if one.held_out_snr_db is not None]
+    kept = [item for one in summaries for item in one.kept]
+    return Summary(summaries[0].mode, summaries[0].float_bytes, kept, min(ratios, default=None))

@@ -1,0 +1,1 @@
+"""GPUs: LiteRT's accelerator, and the classic delegate."""

@@ -1,0 +1,1 @@
+"""The CPU runtime of old apps: TensorFlow Lite 2.14."""

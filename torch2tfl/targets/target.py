@@ -1,0 +1,38 @@
+"""What a conversion does for the sake of one kind of device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch2tfl.errors import Problem
+from torch2tfl.ops.graph import Graph
+from torch2tfl.targets.limits import Runtime
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Target:
+    """Rewrites never refuse: what they leave is named when the file is held against `runtimes`."""
+
+    runtimes: tuple[Runtime, ...] = ()
+    adapt: Callable[[Graph], Graph] = lambda graph: graph  # the float graph, which fits the builtin kernels
+    finish: Callable[[Graph], Graph] = lambda graph: graph  # after quantization
+    arrange: Callable[[Graph], Graph] = lambda graph: graph  # last of all, once no more nodes are added
+    watch: Callable[[Graph, Sequence[Tensor]], list[Problem]] | None = None  # warnings from running the adapted graph
+    xnnpack: bool = True  # whether forms that suit XNNPACK are worth having
+    in_place: bool = True  # whether the builtin kernels that overwrite their inputs may run the file
+    integer_only: bool = False  # whether int8 and int16x8 must leave nothing in float
+
+    def then(self, other: Target) -> Target:
+        """For a file that must suit both."""
+        return Target(
+            self.runtimes + other.runtimes,
+            lambda graph: other.adapt(self.adapt(graph)),
+            lambda graph: other.finish(self.finish(graph)),
+            watch=self.watch or other.watch,
+            xnnpack=self.xnnpack and other.xnnpack,
+        )
