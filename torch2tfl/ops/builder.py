@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -10,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch2tfl.ops.graph import Constant, Graph, Node, Origin, Value, blows_up
 from torch2tfl.ops.lazy import torch
+from torch2tfl.ops.parts import as_view, part_of
 from torch2tfl.ops.sizes import expression, simplified, static
 
 if TYPE_CHECKING:
     from torch2tfl.ops.declare import Op
 
-SLAB = 2**18  # elements
 _CURRENT: ContextVar[Builder] = ContextVar("builder")
 
 # Given a node that is about to be added, its replacement: a value, one for each output, or None to keep the node.
@@ -113,23 +112,18 @@ def _folded(node: Node) -> list[Value] | None:
         not static(*x.shape) or blows_up(x.shape, sources) for x in node.outputs
     ):
         return None
+    if view := as_view(node):
+        return [view]
+    part, reach = part_of(node) or (None, 1)
 
-    def recipe(position: int) -> Callable[[], Any]:
-        if node.op.layout.name == "ELEMENTWISE" and math.prod(node.out.shape) > SLAB:
-            return lambda: _slab_by_slab(node)
-        return lambda: node.op.run([x and x.tensor() for x in node.inputs], node.attrs)[position]
+    def result(position: int, like: Value) -> Constant:
+        def recipe() -> torch.Tensor:
+            return node.op.run([x and x.tensor() for x in node.inputs], node.attrs)[position]
 
-    return [Constant.derived(x.shape, x.dtype, recipe(i), sources) for i, x in enumerate(node.outputs)]
+        how = node.op, repr(node.attrs), position, *(x is None for x in node.inputs)
+        return Constant.derived(like.shape, like.dtype, recipe, sources, how, part, reach)
 
-
-def _slab_by_slab(node: Node) -> torch.Tensor:
-    """In one piece, the result would lie in memory as its input does, and need a second copy to be written."""
-    result = torch.empty(node.out.shape, dtype=node.out.dtype)
-    rows = max(SLAB * len(result) // result.numel(), 1)
-    operands = [x.tensor().expand(result.shape).split(rows) for x in node.inputs]
-    for slab, *parts in zip(result.split(rows), *operands, strict=True):
-        slab.copy_(node.op.run(parts, node.attrs)[0])
-    return result
+    return [result(*pair) for pair in enumerate(node.outputs)]
 
 
 def _simplified(thing: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +19,11 @@ if TYPE_CHECKING:
 SMALL = 4096  # Constants of up to this many elements are worked out at once. Larger ones stay recipes.
 LONGEST_RECIPE = 64  # Recipes remember no intermediate result, so their length is bounded.
 LARGEST_GROWTH = 2**18  # Folding may grow a constant up to this many elements, and no further.
+SLAB = 2**18  # elements that are worked on at once: few enough for the cache, and for the allocator to reuse
+LARGEST_DIGESTED = 2**16  # elements of a tensor that is told by its contents, rather than by its address
+
+Box = tuple[slice, ...]  # a range on every axis, each with its start and stop
+Part = Callable[[Box, "Reader"], "torch.Tensor"]  # works out a box of a constant, from boxes of others
 
 
 @dataclass(frozen=True)
@@ -65,35 +72,84 @@ class Value:
 class Constant(Value):
     """A tensor known at conversion. It belongs to no one graph, and may be a view of the module's own storage."""
 
-    __slots__ = ("_key", "name", "recipe", "steps")
+    __slots__ = ("_key", "_lineage", "how", "name", "part", "recipe", "slab", "steps", "stored")
 
     def __init__(
-        self, shape: Sequence[int], dtype: torch.dtype, recipe: Callable[[], torch.Tensor], steps: int, name: str
+        self, shape: Sequence[int], dtype: torch.dtype, recipe: Callable[[], torch.Tensor] | None, steps: int, name: str
     ) -> None:
         super().__init__(shape, dtype)
         self.recipe, self.steps, self.name = recipe, steps, name
+        self.stored: torch.Tensor | None = None  # its elements in memory, which may have a narrower dtype
+        self.part: Part | None = None  # in place of a recipe for the whole
+        self.slab = SLAB
+        self.how: tuple[Hashable, Sequence[Constant]] | None = None  # what was done, and to which constants
         self._key: Hashable = None
+        self._lineage: Hashable = None
 
     @staticmethod
-    def of(tensor: torch.Tensor, name: str = "") -> Constant:
-        return Constant(tensor.shape, tensor.dtype, lambda: tensor, 0, name)
+    def of(tensor: torch.Tensor, name: str = "", dtype: torch.dtype | None = None) -> Constant:
+        """With `dtype`, the elements are widened to it as they are read."""
+        recipe = (lambda: tensor) if dtype in (None, tensor.dtype) else (lambda: tensor.to(dtype))
+        result = Constant(tensor.shape, dtype or tensor.dtype, recipe, 0, name)
+        result.stored = tensor
+        return result
 
     @staticmethod
     def derived(
-        shape: Sequence[int], dtype: torch.dtype, recipe: Callable[[], torch.Tensor], sources: Sequence[Constant]
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        recipe: Callable[[], torch.Tensor] | None,
+        sources: Sequence[Constant],
+        how: Hashable = None,
+        part: Part | None = None,
+        reach: int = 1,
     ) -> Constant:
+        """From a `recipe` for the whole, or from `part`, which reads `reach` elements for each that it gives.
+
+        `how` is equal only where the same is done to the sources.
+        """
         name = max(sources, key=Constant.numel).name if sources else ""
-        steps = 1 + sum(source.steps for source in sources)
-        if steps > LONGEST_RECIPE or math.prod(shape) <= SMALL:
-            return Constant.of(recipe(), name)
-        return Constant(shape, dtype, recipe, steps, name)
+        result = Constant(shape, dtype, recipe, 1 + sum(source.steps for source in sources), name)
+        result.part, result.how = part if result.numel() else None, None if how is None else (how, sources)
+        result.slab = max(min([SLAB // reach, *(x.slab for x in sources if x.numel() >= result.numel())]), 1)
+        if result.steps > LONGEST_RECIPE or result.numel() <= SMALL:
+            return Constant.of(result.tensor(), name)
+        return result
 
     def numel(self) -> int:
         return math.prod(self.shape)
 
     def tensor(self) -> torch.Tensor:
-        """Work the constant out. The result must not be written to."""
-        return self.recipe()
+        """Work the whole constant out. The result must not be written to. For weights, `slabs` takes less memory."""
+        if self.recipe and (self.part is None or self.numel() <= self.slab):
+            return self.recipe()
+        result = torch.empty(self.shape, dtype=self.dtype)
+        for box, slab in self.slabs():
+            result[box] = slab
+        return result
+
+    def slabs(self) -> Iterator[tuple[Box, torch.Tensor]]:
+        """All the elements in their order, a few rows at a time, or a piece of one if rows are very long."""
+        read = Reader()
+        return ((box, read(self, box)) for box in _boxes(self.shape, self.slab))
+
+    def peak(self) -> float:
+        """The largest magnitude, or NaN if there is one."""
+        return float(torch.tensor([float(slab.abs().max()) for _, slab in self.slabs()]).max())
+
+    @property
+    def lineage(self) -> Hashable:
+        """Equal for constants that are made alike from the same memory, in any graph, while both are alive."""
+        if self._lineage is None:
+            if (x := self.stored) is None:
+                source: Any = (self.how[0], *(x.lineage for x in self.how[1])) if self.how else id(self)
+            elif x.numel() > LARGEST_DIGESTED:
+                source = x.dtype, x.data_ptr(), x.stride(), x.is_neg()
+            else:
+                elements = torch.empty(x.numel(), dtype=x.dtype).copy_(x.flatten())
+                source = x.dtype, hashlib.blake2b(elements.view(torch.uint8).numpy().data).digest()
+            self._lineage = self.shape, self.dtype, source
+        return self._lineage
 
     @property
     def key(self) -> Hashable:
@@ -101,6 +157,35 @@ class Constant(Value):
             by_content = self.numel() <= 64 and self.dtype != torch.bfloat16 and not self.encoding
             self._key = (self.shape, self.dtype, self.tensor().numpy().tobytes()) if by_content else id(self)
         return self._key
+
+
+class Reader:
+    """Reads boxes of constants. One that cannot be had in parts is worked out once, and kept as long as the reader."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Constant, torch.Tensor] = {}
+
+    def __call__(self, x: Constant, box: Box) -> torch.Tensor:
+        if x.stored is not None:
+            return x.stored[box].to(x.dtype)
+        return x.part(box, self) if x.part else self.whole(x)[box]
+
+    def whole(self, x: Constant) -> torch.Tensor:
+        if x not in self._kept:
+            self._kept[x] = x.tensor().contiguous()
+        return self._kept[x]
+
+
+def sizes_of(box: Sequence[slice]) -> list[int]:
+    return [at.stop - at.start for at in box]
+
+
+def _boxes(shape: Sequence[int], most: int) -> Iterator[Box]:
+    ranges = []
+    for axis, length in enumerate(shape):
+        step = max(most // max(math.prod(shape[axis + 1 :]), 1), 1)
+        ranges.append([slice(start, min(start + step, length)) for start in range(0, length, step)])
+    return itertools.product(*ranges)
 
 
 def blows_up(shape: Sequence[int], sources: Sequence[Constant]) -> bool:

@@ -1,8 +1,10 @@
 """Models from transformers, by hub name or folder."""
 
 import inspect
+import os
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ import torch
 from torch2tfl.sources.randomness import seed
 from torch2tfl.sources.source import Source, blame, require
 from torch2tfl.sources.weights import some
+from torch2tfl.widening import WideningLazily
 
 TOKENS = 128
 IMAGE_SIZE = 224
@@ -38,7 +41,9 @@ def load_huggingface(name: str, model_args: dict[str, Any], pretrained: bool) ->
         builder = getattr(transformers, saved_by, transformers.AutoModel)
         seed()
         options = {"dtype": torch.float32, "trust_remote_code": False, **model_args}
-        model, loaded = builder.from_pretrained(name, output_loading_info=True, **options)
+        # A float32 load in all but the copies. The loader's own threads would not be in the mode.
+        with WideningLazily(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+            model, loaded = builder.from_pretrained(name, output_loading_info=True, **options)
         for module in model.modules():
             if isinstance(module, transformers.PreTrainedModel):
                 module.config.use_cache = False

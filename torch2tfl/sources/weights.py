@@ -13,6 +13,7 @@ from torch import nn
 from torch2tfl.errors import ConversionError
 from torch2tfl.sources.program import refuse_torchscript
 from torch2tfl.sources.source import blame
+from torch2tfl.widening import Widened
 
 KEYS_SHOWN = 8
 CONTAINERS = ("state_dict", "model_state_dict", "model")
@@ -37,12 +38,17 @@ def load_weights(model: nn.Module, path: Path) -> None:
     if lines := [f"  {len(keys)} {fault}: {some(keys)}" for fault, keys in faults.items() if keys]:
         raise ConversionError("\n".join([f"the weights in {path} do not fit {type(model).__name__}", "", *lines]))
     with blame(f"cannot load the weights in {path}"):
-        model.load_state_dict(state, strict=False)
+        model.load_state_dict({key: x for key, x in state.items() if not _adopted(wanted[key], x)}, strict=False)
 
 
 def some(names: Sequence[str], shown: int = KEYS_SHOWN) -> str:
     rest = len(names) - shown
     return ", ".join(names[:shown]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _adopted(own: Any, given: Any) -> bool:
+    """Weights that the model keeps in half precision stay so."""
+    return isinstance(own, Widened) and torch.is_tensor(given) and own.adopt(given)
 
 
 def _bare(key: str) -> str:

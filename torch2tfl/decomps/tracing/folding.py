@@ -9,12 +9,18 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
 from torch2tfl.decomps.tracing.tensor import Traced, traced, wrap
-from torch2tfl.ops.graph import SMALL, Constant, blows_up
+from torch2tfl.ops.graph import SLAB, SMALL, Constant, blows_up
+from torch2tfl.ops.parts import elementwise
+
+aten = torch.ops.aten
 
 
 def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced]) -> Any:
     """The call's result, or NotImplemented if it should be left to the file. Run this untraced."""
     sources: list[Any] = [x.cell.value for x in tensors]
+    if op is aten.cat.default and {x.dtype for x in tensors} == {torch.float32}:
+        if sum(source.numel() for source in sources) > SLAB:
+            return NotImplemented  # its rule folds too, and in slabs
     frozen = tree_map_only(Traced, lambda x: _Source(x.cell.value, x.cell.is_complex), (args, kwargs))
 
     def call(make: Callable[[Constant], Tensor], device: str) -> Any:
@@ -43,12 +49,26 @@ def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced
     if sketch is None:
         return tree_map_only(Tensor, traced, result)
 
+    def on_parts(*parts: Tensor) -> Tensor:
+        return call(dict(zip(sources, parts, strict=True)).__getitem__, "cpu")
+
+    pointwise = torch.Tag.pointwise in op.tags or op is aten._to_copy.default
+    in_parts = pointwise and sources and len(leaves) == 1 and not any(x.is_complex() for x in (*tensors, *leaves))
+    arguments = repr(tree_map_only(_Source, lambda x: (sources.index(x.value), x.is_complex, ...), frozen))
+
     def later(position: int, like: Tensor) -> Traced:
         def real(x: Tensor) -> Tensor:
             return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
         plain = real(like)
-        value = Constant.derived(plain.shape, plain.dtype, lambda: real(tree_leaves(compute())[position]), sources)
+        value = Constant.derived(
+            plain.shape,
+            plain.dtype,
+            lambda: real(tree_leaves(compute())[position]),
+            sources,
+            (op, arguments, position),
+            elementwise(on_parts, sources) if in_parts else None,
+        )
         return wrap(value, like.is_complex())
 
     return tree_structure(result).unflatten([later(i, x) if isinstance(x, Tensor) else x for i, x in enumerate(leaves)])

@@ -13,6 +13,7 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import current_builder
 from torch2tfl.ops.dtypes import TENSOR_TYPES, name_of
 from torch2tfl.ops.graph import Constant, Value
+from torch2tfl.widening import Widened
 
 # Within this context, torch operators compute for real.
 untraced = torch._C._DisableTorchDispatch
@@ -104,6 +105,8 @@ def traced(x: Tensor, name: str = "") -> Traced:
     if x.layout != torch.strided or x.is_quantized or x.is_meta:
         raise Unsupported("Sparse, quantized and meta tensors cannot be stored. Use a plain tensor with values.")
     with untraced():
+        if isinstance(x, Widened):
+            return wrap(Constant.of(x.held(), name, x.dtype))
         x = x.detach().cpu()
         return wrap(Constant.of(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x, name), x.is_complex())
 
