@@ -11,7 +11,7 @@ import click
 
 from torch2tfl import console, flags
 from torch2tfl.errors import ConversionError
-from torch2tfl.sources.arguments import Arguments, WrongUsage, parse_arguments
+from torch2tfl.sources.arguments import WrongUsage, parse_arguments
 from torch2tfl.verify import Report, Settings
 
 
@@ -59,6 +59,7 @@ def main() -> None:
 @flags.model_options
 @flags.target_options
 @flags.quantize_options
+@flags.language_options
 @click.option("--no-verify", is_flag=True, help="Write the file without running it.")
 @flags.verify_options
 @flags.report_option
@@ -66,9 +67,9 @@ def main() -> None:
 def convert(out: str, page: str | None, no_verify: bool, as_json: bool, verbose: bool, **given: Any) -> int:
     """Convert MODEL, verify the result, then write it.
 
-    An OUT that ends in .cc or .h is a C array.
+    An OUT that ends in .cc or .h is a C array. One that ends in .litertlm is a language model for LiteRT-LM.
     """
-    request = _Request(given)
+    request = flags.take_request(given, out)
     settings = flags.take_settings(given)
     if no_verify and settings != Settings():
         raise WrongUsage("--trials, --seed, --rtol and --atol have no effect with --no-verify")
@@ -77,19 +78,12 @@ def convert(out: str, page: str | None, no_verify: bool, as_json: bool, verbose:
     path = flags.output_path(out, read)
     page_path = flags.page_path(page, path, read)
     with console.working() as on_stage:
-        from torch2tfl.pipeline import run_conversion
+        from torch2tfl.jobs import Job
 
-        source = _load(arguments)
-        conversion = run_conversion(
-            source.model,
-            source.args,
-            source.kwargs,
-            request.options(source),
-            verification=None if no_verify else dataclasses.replace(settings, by_layer=bool(page)),
-            on_stage=on_stage,
-        )
+        job = Job(arguments, request)
+        conversion = job.convert(None if no_verify else dataclasses.replace(settings, by_layer=bool(page)), on_stage)
         file = conversion.model._file.path
-        result = _result(path, file, conversion.report, [*source.notices, *conversion.notices])
+        result = _result(path, file, conversion.report, [*job.source.notices, *conversion.notices])
         result["signatures"] = {
             name: {side: [*map(dataclasses.asdict, getattr(signature, side))] for side in ("inputs", "outputs")}
             for name, signature in conversion.model.signatures.items()
@@ -99,7 +93,9 @@ def convert(out: str, page: str | None, no_verify: bool, as_json: bool, verbose:
         on_stage("write")
         _write_page(page_path, arguments.model.location, file, result)
         conversion.refuse_mismatch()
-        conversion.model.save(path)
+        job.save(conversion.model, path)
+    if request.bundled:
+        result["bytes"] = path.stat().st_size
     if verbose:
         result |= {"seconds": conversion.seconds, "lowerings": dict(conversion.lowerings.most_common())}
     status = _finish(result, as_json)
@@ -123,19 +119,15 @@ def verify(file: Path, calibration: Path | None, page: str | None, as_json: bool
     arguments = parse_arguments(**given)
     page_path = flags.page_path(page, file, [*arguments.files, file])
     with console.working() as on_stage:
-        from torch2tfl.model import load
-        from torch2tfl.pipeline import run_verification
-        from torch2tfl.runtime import quantized_types
+        from torch2tfl import jobs
         from torch2tfl.sources.loading import load_source
 
         # The file first: a damaged one should not wait for a download.
-        converted = load(file)
+        converted = jobs.opened(file)
         source = load_source(arguments)
         on_stage("verify")
-        data = _calibration(calibration, source) if calibration or any(quantized_types(file)) else None
-        report = run_verification(source.model, converted, source.args, source.kwargs, settings, data)
-        result = _result(file, file, report, source.notices)
-        _write_page(page_path, arguments.model.location, file, result)
+        result = _result(file, file, jobs.verified(source, converted, settings, calibration), source.notices)
+        _write_page(page_path, arguments.model.location, converted._file.path, result)
     return _finish(result, as_json)
 
 
@@ -144,16 +136,16 @@ def verify(file: Path, calibration: Path | None, page: str | None, as_json: bool
 @flags.model_options
 @flags.target_options
 @flags.quantize_options
+@flags.language_options
 @flags.output_options
 def check(as_json: bool, verbose: bool, **given: Any) -> int:
     """List all that stands between MODEL and its target. Nothing is written."""
-    request = _Request(given)
+    request = flags.take_request(given)
     arguments = parse_arguments(**given)
     with console.working() as on_stage:
-        from torch2tfl.pipeline import run_check
+        from torch2tfl.jobs import Job
 
-        source = _load(arguments)
-        findings = run_check(source.model, source.args, source.kwargs, request.options(source), on_stage)
+        findings = Job(arguments, request).check(on_stage)
     if as_json:
         console.print_json(findings.to_dict())
     else:
@@ -198,38 +190,6 @@ def ops(pattern: str, as_json: bool, verbose: bool) -> int:
     else:
         console.print_table((one.name, one.how, one.note) for one in found)
     return 0
-
-
-class _Request:
-    """What `convert` and `check` are asked to make. It takes its options out of `given`."""
-
-    def __init__(self, given: dict[str, Any]) -> None:
-        self.quantization, self.target = flags.take_quantization(given), flags.take_target(given)
-        self.calibration, self.channels_last = given.pop("calibration"), given.pop("channels_last")
-        if self.calibration and not self.quantization:
-            raise WrongUsage("--calibration has no effect without --quantize")
-
-    def options(self, source: Any) -> Any:
-        from torch2tfl.pipeline import Options
-        from torch2tfl.targets.choosing import choose
-
-        data = _calibration(self.calibration, source) if self.quantization else None
-        return Options(source.dynamic_shapes, self.quantization, data, choose(*self.target), self.channels_last)
-
-
-def _load(arguments: Arguments) -> Any:
-    from torch2tfl.sources.inputs import require_examples
-    from torch2tfl.sources.loading import load_source
-
-    source = load_source(arguments)
-    require_examples(source)
-    return source
-
-
-def _calibration(path: Path | None, source: Any) -> Any:
-    from torch2tfl.sources.calibration import ArrayFiles, FromFunction
-
-    return ArrayFiles(path) if path else source.get_calibration and FromFunction(source.get_calibration)
 
 
 def _write_page(path: Path | None, title: str, file: Path, result: console.Document) -> None:

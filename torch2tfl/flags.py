@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from torch2tfl.errors import ConversionError
-from torch2tfl.quantize.options import BOUNDARIES, MODES, Quantization
+from torch2tfl.language import BUNDLE_SUFFIX, CONTEXT, PREFILL
+from torch2tfl.quantize.options import ACTIVATIONS, BOUNDARIES, MODES, Quantization
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES, WEIGHT_SUFFIXES, WrongUsage
 from torch2tfl.targets import TARGETS, check_choice
 from torch2tfl.verify import Settings
@@ -93,9 +94,41 @@ target_options = _options(
     click.option("--min-runtime", metavar="VERSION", help="The oldest TensorFlow Lite that must run it, such as 2.14."),
     click.option("--channels-last", is_flag=True, help="Expose image inputs and outputs as NHWC."),
 )
+language_options = _options(
+    click.option(
+        "--context",
+        type=click.IntRange(2, 2**20),
+        metavar="TOKENS",
+        help=f"Convert a causal language model, with a cache of this length.  [default: {CONTEXT}]",
+    ),
+    click.option(
+        "--prefill",
+        type=click.IntRange(1, 2**14),
+        metavar="TOKENS",
+        help=f"The same, and how much of a prompt one call reads.  [default: {PREFILL}]",
+    ),
+)
 report_option = click.option(
     "--report", "page", metavar="PAGE.html", type=click.Path(readable=False), help="Write a page on each layer too."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What `convert` and `check` are asked to make."""
+
+    quantization: Quantization | None
+    context: int | None
+    prefill: int | None
+    bundled: bool
+    calibration: Path | None
+    target: str
+    min_runtime: str | None
+    channels_last: bool
+
+    @property
+    def is_language_model(self) -> bool:
+        return bool(self.context or self.prefill or self.bundled)
 
 
 def take_settings(options: dict[str, Any]) -> Settings:
@@ -105,7 +138,7 @@ def take_settings(options: dict[str, Any]) -> Settings:
         raise WrongUsage(f"--{str(error).replace('_', '-', 1)}") from None
 
 
-def take_quantization(options: dict[str, Any]) -> Quantization | None:
+def _take_quantization(options: dict[str, Any]) -> Quantization | None:
     mode = options.pop("quantize")
     given = {name: options.pop(name) for name in ("min_snr", "layers", "boundary", "block_size", "integer_only")}
     given = {name: value for name, value in given.items() if value not in (None, ())}
@@ -122,13 +155,23 @@ def take_quantization(options: dict[str, Any]) -> Quantization | None:
         raise WrongUsage(str(error)) from None
 
 
-def take_target(options: dict[str, Any]) -> tuple[str, str | None]:
-    choice = options.pop("target"), options.pop("min_runtime")
+def take_request(options: dict[str, Any], out: str = "") -> Request:
+    given = {name: options.pop(name) for name in ("calibration", "target", "min_runtime", "channels_last")}
+    window = options.pop("context"), options.pop("prefill")
+    request = Request(_take_quantization(options), *window, out.lower().endswith(BUNDLE_SUFFIX), **given)
+    if request.calibration and not request.quantization:
+        raise WrongUsage("--calibration has no effect without --quantize")
     try:
-        check_choice(*choice)
+        check_choice(request.target, request.min_runtime)
     except ConversionError as error:
         raise WrongUsage(f"--min-runtime: {error}") from None
-    return choice
+    if request.is_language_model:
+        quantization = request.quantization
+        if quantization and (request.calibration or quantization.min_snr or quantization.modes & ACTIVATIONS.keys()):
+            raise WrongUsage("a language model is quantized without data: use fp16, dynamic-int8 or dynamic-int4")
+        if request.channels_last or options["inputs"]:
+            raise WrongUsage("a language model's inputs follow from --context and --prefill, and hold no image")
+    return request
 
 
 def output_path(text: str, sources: list[Path], example: str = "model.tflite") -> Path:

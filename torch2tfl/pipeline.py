@@ -113,7 +113,7 @@ def run_check(
     try:
         run.build()._file.remove()
     except ConversionError as error:
-        run.problems += _problems_of(error)
+        run.problems += problems_of(error)
     except Exception:
         if not run.problems:
             raise
@@ -230,7 +230,7 @@ class _Run:
         except ConversionError as error:
             if not self.persevere:
                 raise
-            self.problems += _problems_of(error)
+            self.problems += problems_of(error)
         return graphs
 
     def _assess(self, file: OwnedFile, origins: list[list[Origin]], floats: Mapping[str, Graph]) -> None:
@@ -248,7 +248,7 @@ class _Run:
                 self.verdicts[0].warnings.extend(one for one in found if one not in self.verdicts[0].warnings)
 
 
-def _problems_of(error: ConversionError) -> list[Problem]:
+def problems_of(error: ConversionError) -> list[Problem]:
     """Its summary is a problem too, unless the others name operators."""
     named = any(problem.operator for problem in error.problems)
     first, *rest = error.problems or [Problem("", "")]

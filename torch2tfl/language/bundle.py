@@ -1,0 +1,81 @@
+"""`.litertlm` bundles: the model, its tokenizer, its chat template and its stop tokens, for LiteRT-LM."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from torch2tfl.errors import ConversionError
+from torch2tfl.language.templates import template_of
+from torch2tfl.model import Model, load
+from torch2tfl.saving import replacing
+from torch2tfl.sources.source import blame, require
+
+
+class Bundle:
+    """All but the converted model. It is made first, so that what is missing shows before the long work."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._builder = _builder()
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ConversionError("a bundle needs the model's tokenizer, as a tokenizer.json, and there is none")
+        self._tokenizer = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        _keep_leading_spaces(self._tokenizer.get("decoder") or {})
+        with blame("the chat template fails"):
+            self._template = template_of(tokenizer)
+        self._generation = model.generation_config
+        ends = self._generation.eos_token_id
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, self._template.end_of_turn]
+        self._stops = [token for token in dict.fromkeys(ends) if token is not None]
+        self.notices = self._template.notices
+
+    def save(self, model: Path, context: int, path: Path) -> None:
+        with replacing(path) as partial, tempfile.TemporaryDirectory() as folder, partial.open("wb") as stream:
+            metadata, tokenizer = Path(folder, "metadata.pb"), Path(folder, "tokenizer.json")
+            metadata.write_bytes(self._metadata(context))
+            tokenizer.write_text(json.dumps(self._tokenizer, ensure_ascii=False), encoding="utf-8")
+            builder = self._builder.LitertLmFileBuilder()
+            builder.add_system_metadata(self._builder.Metadata("Authors", "torch2tfl", self._builder.DType.STRING))
+            builder.add_llm_metadata(str(metadata))
+            builder.add_hf_tokenizer(str(tokenizer))
+            builder.add_tflite_model(str(model), self._builder.TfLiteModelType.PREFILL_DECODE)
+            builder.build(stream)
+
+    def _metadata(self, context: int) -> bytes:
+        from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
+
+        metadata = LlmMetadata(max_num_tokens=context, jinja_prompt_template=self._template.text)
+        metadata.llm_model_type.generic_model.SetInParent()
+        if self._template.start is not None:
+            metadata.start_token.token_ids.ids.append(self._template.start)
+        for token in self._stops:
+            metadata.stop_tokens.add().token_ids.ids.append(token)
+        if (generation := self._generation).do_sample:
+            sampler = metadata.sampler_params
+            sampler.type, sampler.k, sampler.p = sampler.TOP_P, generation.top_k or 50, generation.top_p or 1.0
+            sampler.temperature = generation.temperature or 1.0
+        return metadata.SerializeToString()
+
+
+def model_in(path: Path) -> Model:
+    builder = _builder()
+    with tempfile.TemporaryDirectory() as folder:
+        with blame(f"{path} is not a whole LiteRT-LM bundle"):
+            builder.unpack(str(path), folder)
+        if not (files := sorted(Path(folder).glob("*prefill_decode*.tflite"))):
+            raise ConversionError(f"{path} holds no model that prefills and decodes")
+        return load(files[0])
+
+
+def _builder() -> Any:
+    return require("litert_lm_builder")
+
+
+def _keep_leading_spaces(decoder: dict[str, Any]) -> None:
+    """The runtime decodes token by token, so a step that strips a text's first space would join all words."""
+    if decoder.get("type") == "Metaspace":
+        decoder["prepend_scheme"] = "never"
+    if decoder.get("type") == "Strip":
+        decoder["start"] = 0
+    for step in decoder.get("decoders", ()):
+        _keep_leading_spaces(step)

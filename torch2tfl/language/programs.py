@@ -1,0 +1,82 @@
+"""Exporting a causal language model as the programs that prefill and decode."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from torch2tfl.borrowing import borrowed
+from torch2tfl.capture import capture
+from torch2tfl.errors import ConversionError
+from torch2tfl.language import CONTEXT, DECODE, PREFILL, PREFILL_PREFIX
+from torch2tfl.language.attention import over_the_cache
+from torch2tfl.language.caches import Layout
+from torch2tfl.sources.source import blame
+
+
+def programs(model: Any, context: int | None, prefill: int | None) -> dict[str, ExportedProgram]:
+    name = type(model).__name__
+    limit, why = min(_limits(model), default=(2**31, ""))
+    if context and context > limit:
+        raise ConversionError(f"a context of {context} is too long: {name} {why} {limit} tokens")
+    context = context or min(max(CONTEXT, 2 * (prefill or 0)), limit)
+    prefill = prefill or min(PREFILL, max(context // 2, 1))
+    if prefill >= context:
+        raise ConversionError(f"a prefill of {prefill} must be shorter than the context, which is {context}")
+    with borrowed(model), over_the_cache():
+        for module in model.modules():
+            _keep_frequencies(module)
+        with blame(f"{name} fails with a static cache"):
+            layout = Layout(model)
+        counts = {f"{PREFILL_PREFIX}{prefill}": prefill, DECODE: 1}
+        return {key: _program(model, layout, count, context, key == DECODE) for key, count in counts.items()}
+
+
+def _program(model: Any, layout: Layout, count: int, context: int, with_logits: bool) -> ExportedProgram:
+    takes = inspect.signature(model.forward).parameters
+
+    def forward(self: Any, tokens: Tensor, input_pos: Tensor, mask: Tensor, **caches: Tensor) -> dict[str, Tensor]:
+        cache = layout.cache(caches, input_pos[:1])
+        result = model.forward(
+            tokens,
+            # A model takes a mask with four axes as it is. From the keys in sight, it makes its own, with its windows.
+            attention_mask=mask.amax((1, 2)) > -1 if layout.windowed else mask,
+            use_cache=True,
+            **{layout.keyword: cache},
+            **({"position_ids": input_pos[None]} if "position_ids" in takes else {}),
+        )
+        return layout.contents(cache) | ({"logits": result.logits} if with_logits else {})
+
+    # It holds the model's own tensors and submodules, so that their paths stay the ones that the user knows.
+    step = type(type(model).__name__, (torch.nn.Module,), {"forward": forward})()
+    for store in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(step)[store] = vars(model)[store]
+    positions = torch.arange(count, dtype=torch.int32)
+    mask = torch.where(torch.arange(context) <= positions[:, None], 0.0, -1e4)[None, None]
+    example = {"tokens": positions[None] % 2, "input_pos": positions, "mask": mask, **layout.empty(context)}
+    program = capture(step, (), example).program
+    program.example_inputs = (), example
+    return program
+
+
+def _limits(model: Any) -> Iterator[tuple[int, str]]:
+    config = model.config.get_text_config(decoder=True)
+    if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
+        yield positions, "has positions for"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for one in (rope, *rope.values()):
+        if isinstance(one, dict) and one.get("rope_type") == "longrope":
+            yield one["original_max_position_embeddings"], "would need its cached keys rotated anew beyond"
+
+
+def _keep_frequencies(module: Any) -> None:
+    """Some rotary embeddings change their frequencies beyond a length, which the context is within."""
+
+    def fixed(kind: Any) -> Any:
+        return "default" if kind in ("dynamic", "longrope") else kind
+
+    if kind := vars(module).get("rope_type"):
+        module.rope_type = {key: fixed(one) for key, one in kind.items()} if isinstance(kind, dict) else fixed(kind)
