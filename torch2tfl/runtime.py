@@ -1,10 +1,8 @@
 """A `.tflite` file's signatures, and running them in the LiteRT interpreter."""
 
 import contextlib
-import mmap
 import os
 import re
-import struct
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tflite
 
 from torch2tfl import metadata
 from torch2tfl.errors import ConversionError
-
-_DTYPES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
+from torch2tfl.reader import Reader, Tensor, reading
 
 
 @dataclass(frozen=True)
@@ -40,29 +36,35 @@ class Entry:
     key: str | None
     inputs: list[Port]
     outputs: list[Port]
+    subgraph: int = 0
 
 
 def read(path: Path) -> tuple[dict[str, Entry], bytes | None]:
     """The file's signatures, and its torch2tfl record if it has one."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        try:
-            model = tflite.Model.GetRootAs(data)
-            return _entries(model), _record(model, data)
-        except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise ConversionError(f"the file is damaged ({type(error).__name__}: {error})") from None
+    with reading(path) as reader:
+        record = reader.metadata().get(metadata.KEY)
+        return entries_of(reader), None if record is None else bytes(record)
+
+
+def entries_of(reader: Reader) -> dict[str, Entry]:
+    entries = {}
+    for key, signature in reader.signatures().items():
+        inputs, outputs = reader.boundary(signature.subgraph)
+        ports = _ordered(signature.inputs, inputs), _ordered(signature.outputs, outputs)
+        entries[key] = Entry(key, *ports, signature.subgraph)
+    if not entries:
+        inputs, outputs = reader.boundary(0)
+        entries[metadata.DEFAULT_SIGNATURE] = Entry(None, [*map(_port, inputs)], [*map(_port, outputs)])
+    return entries
 
 
 def quantized_types(path: Path) -> tuple[set[str], set[str]]:
     """The dtypes of the file's quantized constants, and of its quantized activations."""
     found: tuple[set[str], set[str]] = set(), set()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        model = tflite.Model.GetRootAs(data)
-        for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
-            for tensor in map(graph.Tensors, range(graph.TensorsLength())):
-                if (dtype := _DTYPES.get(tensor.Type())) in ("float16", "int4", "int8", "uint8", "int16"):
-                    numbers, buffer = tensor.Quantization(), model.Buffers(tensor.Buffer())
-                    if dtype in ("float16", "int4") or (numbers and numbers.ScaleLength()):
-                        found[not (buffer.DataLength() or buffer.Size())].add(dtype)
+    with reading(path) as reader:
+        for x in reader.tensors_of_types({"float16", "int4", "int8", "uint8", "int16"}):
+            if x.dtype in ("float16", "int4") or x.scales.size:
+                found[not x.constant].add(x.dtype)
     return found
 
 
@@ -91,62 +93,30 @@ class Session:
             self._interpreter.invoke()
             return {port.name: self._interpreter.get_tensor(port.index) for port in entry.outputs}
 
-
-def _entries(model: Any) -> dict[str, Entry]:
-    entries = {}
-    for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
-        graph, key = model.Subgraphs(signature.SubgraphIndex()), signature.SignatureKey().decode()
-        inputs = map(signature.Inputs, range(signature.InputsLength()))
-        outputs = map(signature.Outputs, range(signature.OutputsLength()))
-        entries[key] = Entry(
-            key,
-            _ordered([_port(graph, item.TensorIndex(), item.Name()) for item in inputs], _inputs(graph)),
-            _ordered([_port(graph, item.TensorIndex(), item.Name()) for item in outputs], _outputs(graph)),
-        )
-    if not entries:
-        graph = model.Subgraphs(0)
-        ports = ([_port(graph, index, None) for index in indices] for indices in (_inputs(graph), _outputs(graph)))
-        entries[metadata.DEFAULT_SIGNATURE] = Entry(None, *ports)
-    return entries
+    def partitions(self) -> list[tuple[list[int], list[int]]]:
+        """The input and output tensors of each part of the first subgraph that XNNPACK has taken."""
+        with _as_refusal("prepare"), _without_info_lines():
+            self._interpreter.allocate_tensors()
+            nodes = [node for node in self._interpreter._get_ops_details() if node["op_name"] == "DELEGATE"]
+        return [(node["inputs"].tolist(), node["outputs"].tolist()) for node in nodes]
 
 
-def _inputs(graph: Any) -> list[int]:
-    return list(map(graph.Inputs, range(graph.InputsLength())))
+def _port(x: Tensor, name: str = "") -> Port:
+    shape = tuple(None if axis in x.dynamic else size for axis, size in enumerate(x.shape))
+    is_quantized = len(x.scales) == 1 and "int" in x.dtype
+    encoding = (float(x.scales[0]), int(x.zero_points[0])) if is_quantized else ()
+    return Port(name or x.name or f"tensor_{x.index}", x.dtype, shape, x.shape, x.index, *encoding)
 
 
-def _outputs(graph: Any) -> list[int]:
-    return list(map(graph.Outputs, range(graph.OutputsLength())))
-
-
-def _port(graph: Any, index: int, name: bytes | None) -> Port:
-    tensor = graph.Tensors(index)
-    example = tuple(map(tensor.Shape, range(tensor.ShapeLength())))
-    declared = tuple(map(tensor.ShapeSignature, range(tensor.ShapeSignatureLength()))) or example
-    text = (name or tensor.Name() or b"tensor_%d" % index).decode()
-    shape, numbers = tuple(None if n < 0 else n for n in declared), tensor.Quantization()
-    is_quantized = numbers and numbers.ScaleLength() == 1 and "int" in _DTYPES[tensor.Type()]
-    encoding = (numbers.Scale(0), numbers.ZeroPoint(0)) if is_quantized else ()
-    return Port(text, _DTYPES[tensor.Type()], shape, example, index, *encoding)
-
-
-def _ordered(ports: list[Port], graph_order: list[int]) -> list[Port]:
+def _ordered(named: Mapping[str, Tensor], graph_order: list[Tensor]) -> list[Port]:
     """In the graph's order, unless the names are numbered: litert-torch shuffles the graph's."""
+    places = {x.index: place for place, x in enumerate(dict.fromkeys(graph_order))}
 
     def position(port: Port) -> tuple[int, int]:
-        numbered = re.fullmatch(r"(?:args|output)_(\d+)", port.name)
-        return (0, int(numbered[1])) if numbered else (1, graph_order.index(port.index))
+        numbered = re.fullmatch(r"(?:args|output)_(\d{1,9})", port.name)
+        return (0, int(numbered[1])) if numbered else (1, places.get(port.index, len(places)))
 
-    return sorted(ports, key=position)
-
-
-def _record(model: Any, data: mmap.mmap) -> bytes | None:
-    for item in map(model.Metadata, range(model.MetadataLength())):
-        if item.Name() == metadata.KEY.encode():
-            buffer = model.Buffers(item.Buffer())
-            if buffer.Offset() > 1:
-                return data[buffer.Offset() : buffer.Offset() + buffer.Size()]
-            return buffer.DataAsNumpy().tobytes()
-    return None
+    return sorted((_port(x, name) for name, x in named.items()), key=position)
 
 
 @contextlib.contextmanager
