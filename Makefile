@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RUNTIMES := build/runtimes
+CHROMIUM ?= $(shell command -v chromium)
+VK_ICD_FILENAMES ?= /usr/lib/chromium/vk_swiftshader_icd.json
 
-.PHONY: demo test test-all lint docs benchmark
+.PHONY: demo test test-all test-runtimes runtimes lint docs benchmark benchmark-language
 
 demo: $(VENV)/installed
 	mkdir -p build
@@ -15,6 +18,15 @@ test: $(VENV)/installed-dev
 # Every operator of PyTorch's OpInfo database, and many more random graphs.
 test-all: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n auto --exhaustive
+
+# `make test` skips the tests whose runtime is absent. Here they must run.
+test-runtimes: runtimes $(VENV)/installed-dev
+	REQUIRE_RUNTIMES=1 $(BIN)/pytest -q -n auto
+
+runtimes: $(patsubst %,$(RUNTIMES)/%/installed,old micro lm) examples/browser/node_modules/installed
+	@test -x "$(CHROMIUM)" || { echo "Chromium is missing: apt-get install chromium, or set CHROMIUM to its path." >&2; exit 1; }
+	@test -f "$(VK_ICD_FILENAMES)" || { echo "SwiftShader is missing: it comes with Chromium. Set VK_ICD_FILENAMES to its vk_swiftshader_icd.json." >&2; exit 1; }
+	@$(PYTHON) -c 'import ctypes; ctypes.CDLL("libvulkan.so.1")' 2>/dev/null || { echo "SwiftShader's Vulkan loader is missing: apt-get install libvulkan1." >&2; exit 1; }
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -30,6 +42,9 @@ benchmark: $(VENV)-benchmark/installed
 	$(VENV)-benchmark/bin/python -m benchmarks.dynamic
 	$(VENV)-benchmark/bin/python -m benchmarks.scaling
 
+benchmark-language: $(VENV)-benchmark-language/installed $(VENV)-peer-language/installed
+	$(VENV)-benchmark-language/bin/python -m benchmarks.language --peer $(VENV)-peer-language
+
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e .
@@ -43,4 +58,29 @@ $(VENV)/installed-dev: pyproject.toml
 $(VENV)-benchmark/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)-benchmark
 	$(VENV)-benchmark/bin/pip install -q -e ".[benchmark]"
+	touch $@
+
+$(VENV)-benchmark-language/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e ".[litertlm]" litert-lm
+	touch $@
+
+# litert-torch imports tensorflow without declaring it, and fails with newer transformers.
+$(VENV)-peer-language/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q litert-torch tensorflow transformers==5.14.1
+	touch $@
+
+# The runtimes need conflicting versions of numpy, so each gets an environment of its own.
+PACKAGES_old := tflite-runtime==2.14.0 "numpy<2"
+PACKAGES_micro := --pre tflite-micro
+PACKAGES_lm := litert-lm
+
+$(RUNTIMES)/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(PACKAGES_$*)
+	touch $@
+
+examples/browser/node_modules/installed: examples/browser/package.json
+	cd $(<D) && npm install --no-audit --no-fund
 	touch $@
