@@ -88,6 +88,11 @@ class Operator:
     custom_code: str = ""  # of a CUSTOM operator
     calls: tuple[int, ...] = ()  # subgraphs, in the order of the options
 
+    @property
+    def label(self) -> str:
+        """Tells custom operators apart too."""
+        return f"CUSTOM:{self.custom_code}" if self.custom_code else self.name
+
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
@@ -269,11 +274,13 @@ class Reader:
             graph = file.subgraphs[at]
             callees = [callee for op in graph.operators for callee in op.calls]
             depths[at] = 1 + max((depths[callee] for callee in callees), default=0)
-            sizes[at] = 1 + len(graph.operators) + len(graph.tensors) + sum(sizes[callee] for callee in callees)
+            uses = sum(1 + len(op.inputs) + len(op.outputs) for op in graph.operators)
+            parts = (graph.tensors, graph.inputs, graph.outputs)
+            sizes[at] = 1 + uses + sum(map(len, parts)) + sum(sizes[callee] for callee in callees)
             if depths[at] > MAX_NESTING:
                 raise Damaged(f"its subgraphs call each other more than {MAX_NESTING} deep")
             self._flat.spend(sizes[at])
-        self._flat.spend(NUMBER * sum(sizes[one.subgraph] for one in file.signatures.values()))
+        self._flat.spend(4 * sum(sizes[one.subgraph] for one in file.signatures.values()))
 
 
 def _dtype(tensor: Table) -> str:
