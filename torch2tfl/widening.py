@@ -104,9 +104,12 @@ class WideningLazily(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is Tensor.to and type(x := args[0]) is Tensor and x.dtype in HALVES and x.is_cpu:
-            if x.numel() > SMALL and x.is_contiguous():
-                like = func(x.new_empty(0), *args[1:], **kwargs)
-                if like.dtype == torch.float32 and like.is_cpu:
-                    return Widened.of(x)
+        if func is Tensor.to and _is_large_half(args[0]):
+            like = func(args[0].new_empty(0), *args[1:], **kwargs)
+            if like.dtype == torch.float32 and like.is_cpu:
+                return Widened.of(args[0])
         return func(*args, **kwargs)
+
+
+def _is_large_half(x: Tensor) -> bool:
+    return type(x) is Tensor and x.dtype in HALVES and x.is_cpu and x.numel() > SMALL and x.is_contiguous()

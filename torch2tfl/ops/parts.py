@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from torch2tfl.ops.graph import SLAB, Box, Constant, Node, Part, Reader, sizes_of
@@ -36,6 +36,12 @@ def elementwise(function: Callable[..., torch.Tensor], operands: Sequence[Consta
         return tuple(slice(0, 1) if n == 1 else at for n, at in zip(x.shape, box[len(box) - x.ndim :], strict=True))
 
     return lambda box, read: function(*(read(x, own(x, box)) for x in operands))
+
+
+def mapped(function: Callable[..., torch.Tensor], how: Hashable, dtype: torch.dtype, *operands: Constant) -> Constant:
+    """An elementwise function of constants that broadcast to the first. `how` is as for `Constant.derived`."""
+    part = elementwise(lambda *parts: function(*parts).to(dtype), operands)
+    return Constant.derived(operands[0].shape, dtype, None, operands, how, part)
 
 
 def _dense(node: Node, box: Box, read: Reader) -> torch.Tensor:

@@ -11,12 +11,13 @@ import torch
 from torch2tfl.ops import quantized, tfl
 from torch2tfl.ops.declare import OPS, Op, Scale, constant
 from torch2tfl.ops.graph import Constant, Encoding, Graph, Node, Origin, Value
+from torch2tfl.ops.parts import mapped
 from torch2tfl.ops.sizes import numel
 from torch2tfl.quantize.layers import is_layer, weights_of
 from torch2tfl.quantize.options import ACTIVATIONS
 from torch2tfl.quantize.plan import FLOAT, WEIGHTS_ONLY, Choice, Plan
 from torch2tfl.quantize.ranges import rounded
-from torch2tfl.quantize.weights import encoded, integer_bias
+from torch2tfl.quantize.weights import integer_bias
 
 FINEST = 1 / 250  # of a result's scale, to what it is computed from: kernels refuse to multiply by 256 or more
 SMALLEST_HALVED = 1024  # elements of a constant other than weights
@@ -162,7 +163,7 @@ class _Emitter:
             return self.get(value)
         if not is_weights and (value.numel() < SMALLEST_HALVED or not _suits_half(value)):
             return value
-        half = Constant(value.shape, torch.float16, lambda: value.tensor().half(), 1, value.name)
+        half = mapped(torch.Tensor.half, "halved", torch.float16, value)
         return self.expanded(self.constants.setdefault(id(value), half))
 
     def expanded(self, stored: Constant) -> Value:
@@ -200,9 +201,11 @@ class _Emitter:
     def constant(self, value: Constant, encoding: Encoding | None) -> Constant:
         if encoding is None or value.dtype != torch.float32:
             return value
-        return self.constants.setdefault(
-            (id(value), encoding), encoded(value, lambda: rounded(value.tensor(), encoding), encoding)
-        )
+        if (key := (id(value), encoding)) not in self.constants:
+            dtype = getattr(torch, encoding.dtype)
+            self.constants[key] = mapped(lambda x: rounded(x, encoding), encoding, dtype, value)
+            self.constants[key].encoding = encoding
+        return self.constants[key]
 
     def again(self, node: Node, inputs: list[Any], encodings: Encodings | None = None) -> Sequence[Value]:
         return self.add(
@@ -241,4 +244,4 @@ def _carried(recipe: Recipe, dtype: str, *stations: Sequence[Value]) -> Encoding
 
 def _suits_half(value: Constant) -> bool:
     """Tables of positions or frequencies may need every bit, and weights do not: those have small magnitudes."""
-    return bool(1e-3 < value.tensor().abs().max() < 64)
+    return 1e-3 < value.peak() < 64

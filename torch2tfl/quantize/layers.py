@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Op
-from torch2tfl.ops.graph import Constant, Graph, Node, Value
+from torch2tfl.ops.graph import SLAB, Constant, Graph, Node, Reader, Value
 from torch2tfl.ops.layers import padded_nchw, window_of
 
 WIDEST_BLOCK = 576  # inputs whose correlations are tracked together; time and memory grow with it
@@ -45,6 +45,20 @@ def as_matrix(node: Node, weights: Tensor) -> Tensor:
 def as_filter(node: Node, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
     like = torch.empty(shape, device="meta").transpose(0, channel_axis(node)).movedim(-1, 1)
     return matrix.reshape(like.shape).movedim(1, -1).transpose(0, channel_axis(node))
+
+
+def matrix_rows(node: Node, weights: Constant, rows: slice, read: Reader) -> Tensor:
+    box = tuple(rows if axis == channel_axis(node) else slice(0, n) for axis, n in enumerate(weights.shape))
+    return as_matrix(node, read(weights, box))
+
+
+def row_slabs(node: Node, weights: Constant) -> Iterator[tuple[slice, Tensor]]:
+    """The matrix, a few whole rows at a time."""
+    read, count = Reader(), weights.shape[channel_axis(node)]
+    step = max(SLAB * count // weights.numel(), 1)
+    for start in range(0, count, step):
+        rows = slice(start, min(start + step, count))
+        yield rows, matrix_rows(node, weights, rows, read)
 
 
 def block_width(node: Node) -> int:

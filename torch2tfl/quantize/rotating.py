@@ -6,7 +6,7 @@ With an orthogonal H, x @ W.T is (x @ H) @ (W @ H).T. Both factors come out near
 import torch
 
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Constant, Graph, Node, Value
+from torch2tfl.ops.graph import Box, Constant, Graph, Node, Reader, Value
 from torch2tfl.ops.sizes import numel
 from torch2tfl.quantize.layers import inserted
 from torch2tfl.quantize.plan import Plan, dynamic_inputs
@@ -33,7 +33,10 @@ def rotate(graph: Graph, plan: Plan) -> list[Node]:
 
 
 def _rotated(weights: Constant, hadamard: Constant) -> Constant:
-    def recipe() -> torch.Tensor:
-        return (weights.tensor().reshape(-1, SIZE) @ hadamard.tensor()).view(weights.shape)
+    def part(box: Box, read: Reader) -> torch.Tensor:
+        rows, columns = box
+        start, stop = columns.start // SIZE * SIZE, -(-columns.stop // SIZE) * SIZE
+        mixed = read(weights, (rows, slice(start, stop))).reshape(-1, SIZE) @ hadamard.tensor()
+        return mixed.view(-1, stop - start)[:, columns.start - start : columns.stop - start]
 
-    return Constant.derived(weights.shape, weights.dtype, recipe, [weights])
+    return Constant.derived(weights.shape, weights.dtype, None, [weights], "rotated", part)

@@ -8,10 +8,14 @@ _FIT = (8.6, 8.1, 7.6, 7.2, 6.8)  # where the 4-bit search tries a block's most 
 _BATCH = 48  # columns rounded between updates of all the others
 
 
-def row_scales(matrix: Tensor) -> Tensor:
-    """[rows, 1], for 8 bits."""
-    peak = torch.maximum(matrix.amax(1, keepdim=True), -matrix.amin(1, keepdim=True))
-    return peak.clamp(min=max(float(peak.max()) * 1e-6, 1e-12)) / 127
+def row_peaks(matrix: Tensor) -> Tensor:
+    """[rows, 1]"""
+    return torch.maximum(matrix.amax(1, keepdim=True), -matrix.amin(1, keepdim=True))
+
+
+def row_scales(peaks: Tensor) -> Tensor:
+    """For 8 bits."""
+    return peaks.clamp(min=max(float(peaks.max()) * 1e-6, 1e-12)) / 127
 
 
 def block_scales(matrix: Tensor, size: int, importance: Tensor | None) -> Tensor:
@@ -28,7 +32,7 @@ def block_scales(matrix: Tensor, size: int, importance: Tensor | None) -> Tensor
             explained = overlap.square() / energy  # by the least-squares scale for these integers
             best, most = torch.where(explained > most, overlap / energy, best), torch.maximum(explained, most)
         found.append(best)
-    return torch.cat(found).clamp(2**-24, 65504).half().float()
+    return torch.cat(found).clamp(2**-24, 65504).half()
 
 
 def nearest(matrix: Tensor, scales: Tensor, limits: tuple[int, int]) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch2tfl.ops import tfl
 from torch2tfl.ops.graph import Constant, Graph, Node, Value
+from torch2tfl.ops.parts import mapped
 from torch2tfl.quantize.layers import (
     as_matrix,
     channel_axis,
@@ -16,9 +17,11 @@ from torch2tfl.quantize.layers import (
     inserted,
     is_layer,
     readers_in,
+    row_slabs,
     weights_of,
 )
 from torch2tfl.quantize.plan import FLOAT, Plan, dynamic_inputs
+from torch2tfl.quantize.remembering import remembered
 from torch2tfl.quantize.watching import Runner, plainly
 
 _STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -81,11 +84,21 @@ def smooth_without_data(graph: Graph, plan: Plan) -> None:
     """After a norm, whose gain is folded into the weights, faint columns mark the loud channels."""
     for inner, x, layers in dynamic_inputs(graph, plan):
         if (norm := x.made_by(tfl.mul)) and any(y.made_by(tfl.rsqrt) for y in norm.inputs):
-            size = torch.stack([layer.filter.tensor().norm(dim=0) for layer in layers]).norm(dim=0)
+            size = torch.stack(list(map(_column_energy, layers))).sum(0).sqrt()
             factors = (size / size.median()).nan_to_num(1).clamp(1e-3, 1.5) ** 0.75
             evened = _multiply(inner, x, factors, Value(x.shape, x.dtype))
             for layer in layers:
                 layer.inputs[:2] = evened, _times(layer.filter, 1 / factors)
+
+
+def _column_energy(layer: Node) -> Tensor:
+    def measure() -> Tensor:
+        total = torch.zeros(layer.filter.shape[1])
+        for _, matrix in row_slabs(layer, layer.filter):
+            total += matrix.square().sum(0)
+        return total
+
+    return remembered("column energy", layer.filter, measure)
 
 
 def _channels(graph: Graph, wanted: set[int], samples: Iterable[Sequence[Tensor]]) -> dict[int, tuple[Tensor, Tensor]]:
@@ -143,7 +156,7 @@ def _balance(layers: list[Node], plan: Plan, peak: Tensor, power: Tensor) -> Ten
 
 
 def _times(weights: Constant, factors: Tensor) -> Constant:
-    return Constant.derived(weights.shape, weights.dtype, lambda: weights.tensor() * factors, [weights])
+    return mapped(torch.mul, "times", weights.dtype, weights, Constant.of(factors))
 
 
 def _scale_results(layer: Any, factors: Tensor) -> None:

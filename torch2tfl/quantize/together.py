@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.ops.graph import SMALL, Constant, Graph
 from torch2tfl.quantize.options import Quantization
 from torch2tfl.quantize.plan import refuse_idle_patterns
+from torch2tfl.quantize.remembering import remembered, remembering
 from torch2tfl.quantize.samples import Samples, Shelf
 from torch2tfl.quantize.stages import Host, quantize
 from torch2tfl.quantize.summary import Summary
@@ -26,9 +28,9 @@ def quantize_together(
     """Without data, equal weights round alike. With data they count as tied, so that no one input moves them."""
     if options:
         refuse_idle_patterns(graphs.values(), options)
-    shared = _shared_weights(graphs) if options and len(graphs) > 1 and any(samples.values()) else []
     names = [first.name for graph in graphs.values() for first in graph.state]
-    with ExitStack() as files:
+    with ExitStack() as files, remembering():
+        shared = _shared_weights(graphs) if options and len(graphs) > 1 and any(samples.values()) else []
         if options and len(set(names)) < len(names) and any(samples.values()):
             if options.min_snr or options.integer_only:
                 what = "an error budget" if options.min_snr else "integer-only quantization"
@@ -70,8 +72,15 @@ def _shared_weights(graphs: Mapping[str, Graph]) -> list[Constant]:
     for key, graph in graphs.items():
         for x in _constants(graph):
             if x.numel() > SMALL:
-                holders.setdefault(hashlib.blake2b(x.tensor().contiguous().numpy().data).digest(), []).append((key, x))
+                holders.setdefault(remembered("digest", x, partial(_digest, x)), []).append((key, x))
     return [x for group in holders.values() if len({key for key, _ in group}) > 1 for _, x in group]
+
+
+def _digest(x: Constant) -> bytes:
+    digest = hashlib.blake2b()
+    for _, slab in x.slabs():
+        digest.update(slab.contiguous().numpy().data)
+    return digest.digest()
 
 
 def _merged(summaries: list[Summary]) -> Summary:

@@ -1,15 +1,15 @@
 """The quantized weights and biases of layers. Without data they stay recipes, worked out as the file is written."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Constant, Encoding, Graph, Node, Value
+from torch2tfl.ops.graph import SLAB, Box, Constant, Encoding, Graph, Node, Reader, Value
 from torch2tfl.quantize import rounding
 from torch2tfl.quantize.layers import (
     as_filter,
@@ -19,13 +19,17 @@ from torch2tfl.quantize.layers import (
     groups_of,
     is_layer,
     is_rectified,
+    matrix_rows,
     path_of,
     readers_in,
+    row_slabs,
 )
+from torch2tfl.quantize.remembering import remembered
 from torch2tfl.quantize.statistics import Statistics
 
 NEIGHBOURS = 0.6  # without data: the assumed correlation of adjacent pixels
 RECTIFIED = 0.3  # and the assumed squared mean of a ReLU's results, beside their variance
+COMPENSATED_SLAB = 8 * SLAB  # each costs a factorisation and a step for every column
 
 
 def encoded(like: Constant, recipe: Callable[[], Tensor], encoding: Encoding) -> Constant:
@@ -72,31 +76,71 @@ class Weights:
         alone = is_layer(node) and len(self._readers[id(weights)]) == 1
         moments = self._statistics.moments_of(node) if alone and self._statistics else None
         covariance = moments.covariance() if moments else None
-        matrix, limits = as_matrix(node, weights.tensor()), (-8, 7) if bits == 4 else (-127, 127)
-        scales = rounding.row_scales(matrix)
-        if not scales.isfinite().all():
-            raise ConversionError(f"the weights of '{path_of(node)}' hold NaN or infinity, and cannot be quantized")
+        if bits == 4 and covariance is not None:
+            power = covariance.diagonal(dim1=1, dim2=2).flatten()[: weights.shape[1]]
+            scales = _scales(node, weights, self._block_size, power)
+        else:
+            block = self._block_size if bits == 4 else None
+            scales = remembered((block, channel_axis(node)), weights, lambda: _scales(node, weights, block, None))
         if bits == 4:
-            power = None if covariance is None else covariance.diagonal(dim1=1, dim2=2).flatten()[: matrix.shape[1]]
-            scales = rounding.block_scales(matrix, self._block_size, power).half()
             encoding = Encoding("int4", Constant.of(scales, f"{weights.name}.scales"))
         elif one_scale:
             scales = scales.max().expand_as(scales)
             encoding = Encoding("int8", float(scales[0]))
         else:
             encoding = Encoding("int8", scales.flatten(), axis=channel_axis(node))
+        limits = (-8, 7) if bits == 4 else (-127, 127)
+        if covariance is not None:
+            result = _rounded(node, weights, scales, limits, lambda: covariance, None)
+            result = Constant.of(result.tensor(), weights.name)
+        else:
+            assumed = _assumptions(node) if alone else None
+            how = "rounded", bits, self._block_size, one_scale, channel_axis(node), assumed
+            result = _rounded(node, weights, scales, limits, assumed and partial(_assumed_covariance, *assumed), how)
+        result.encoding = encoding
+        return result
 
-        def recipe(matrix: Tensor | None = None, covariance: Tensor | None = None) -> Tensor:
-            matrix = as_matrix(node, weights.tensor()) if matrix is None else matrix
-            covariance = _assumed_covariance(node) if alone and covariance is None else covariance
-            if covariance is None:
-                return as_filter(node, rounding.nearest(matrix, scales, limits), weights.shape)
-            q = rounding.compensated(matrix, scales.float(), limits, covariance, groups_of(node))
-            return as_filter(node, q, weights.shape)
 
-        if self._statistics is None:
-            return encoded(weights, recipe, encoding)
-        return encoded(weights, functools.partial(Tensor.detach, recipe(matrix, covariance).contiguous()), encoding)
+def _scales(node: Node, weights: Constant, block: int | None, power: Tensor | None) -> Tensor:
+    """For each row, or for each block of one."""
+    peaks = torch.empty(weights.shape[channel_axis(node)], 1)
+    blocks = torch.empty(len(peaks), weights.shape[1] // block if block else 0, dtype=torch.float16)
+    for rows, matrix in row_slabs(node, weights):
+        peaks[rows] = rounding.row_peaks(matrix)
+        if block:
+            blocks[rows] = rounding.block_scales(matrix, block, power)
+    if not peaks.isfinite().all():
+        raise ConversionError(f"the weights of '{path_of(node)}' hold NaN or infinity, and cannot be quantized")
+    return blocks if block else rounding.row_scales(peaks)
+
+
+def _rounded(
+    node: Node,
+    weights: Constant,
+    scales: Tensor,
+    limits: tuple[int, int],
+    covariance: Callable[[], Tensor] | None,
+    how: Hashable,
+) -> Constant:
+    """Rows round independently of each other, so the integers can be had in slabs."""
+    axis, groups = channel_axis(node), groups_of(node) if covariance else 1
+
+    def part(box: Box, read: Reader) -> Tensor:
+        rows = box[axis] if groups == 1 else slice(0, len(scales))
+        matrix = matrix_rows(node, weights, rows, read)
+        if covariance:
+            q = rounding.compensated(matrix, scales[rows].float(), limits, covariance(), groups)
+        else:
+            q = rounding.nearest(matrix, scales[rows], limits)
+        shape = (*weights.shape[:axis], len(q), *weights.shape[axis + 1 :])
+        within = slice(box[axis].start - rows.start, box[axis].stop - rows.start)
+        return as_filter(node, q, shape)[(*box[:axis], within, *box[axis + 1 :])]
+
+    result = Constant(weights.shape, torch.int8, None, 1, weights.name)
+    result.part, result.how = part, None if how is None else (how, [weights])
+    least = weights.numel() if axis or groups > 1 else weights.numel() // len(scales)
+    result.slab = max(COMPENSATED_SLAB if covariance else SLAB, least)
+    return result
 
 
 def integer_bias(node: Node, bias: Value | None, filter: Constant, x: Value) -> tuple[Constant, Constant]:
@@ -117,11 +161,16 @@ def integer_bias(node: Node, bias: Value | None, filter: Constant, x: Value) -> 
     return filter, encoded(real, lambda: integers, Encoding("int64" if wide else "int32", scale))
 
 
-def _assumed_covariance(node: Node) -> Tensor | None:
-    """What holds for images in general: neighbours are alike, and a ReLU's results have a positive mean."""
+def _assumptions(node: Node) -> tuple[tuple[int, ...], bool, int] | None:
+    """The window, whether the input is rectified, and the width of a block. None if nothing can be assumed."""
     window, rectified = node.filter.shape[1:-1], is_rectified(node.x)
     if node.op is tfl.transpose_conv or not (rectified or math.prod(window) > 1):
         return None
+    return window, rectified, block_width(node)
+
+
+def _assumed_covariance(window: tuple[int, ...], rectified: bool, width: int) -> Tensor:
+    """What holds for images in general: neighbours are alike, and a ReLU's results have a positive mean."""
     taps = torch.cartesian_prod(*(torch.arange(float(size)) for size in window or (1, 1)))
     near = NEIGHBOURS ** torch.cdist(taps, taps) + 0.05 * torch.eye(len(taps))
-    return (torch.kron(torch.eye(block_width(node) // len(taps)), near) + RECTIFIED * rectified)[None]
+    return (torch.kron(torch.eye(width // len(taps)), near) + RECTIFIED * rectified)[None]

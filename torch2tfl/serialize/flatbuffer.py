@@ -12,13 +12,14 @@ import tflite
 from torch2tfl.ops.dtypes import name_of
 from torch2tfl.ops.graph import Constant, Graph, Origin, Value
 from torch2tfl.ops.sizes import expression, static
-from torch2tfl.serialize.buffers import Slot, append_buffers
+from torch2tfl.serialize.buffers import Slot, append_buffers, fits_flatbuffer
 from torch2tfl.serialize.state import setup_of, with_variables
 from torch2tfl.serialize.steps import Step, steps_of, with_distinct_outputs
 
 SCHEMA_VERSION = 3
 LAST_ONE_BYTE_CODE = 127
 BLOCKWISE = 2  # in the union QuantizationDetails
+OUTSIDE = {"buffer_location": b"outside flatbuffers"}
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,23 @@ class Signature:
 def write(file: BinaryIO, signatures: Mapping[str, Signature], metadata: Mapping[str, bytes]) -> list[list[Origin]]:
     """`file` is empty, and open for reading and writing. Returns the origin of each operator of each subgraph."""
     writer = _Writer()
-    append_buffers(file, writer.model(signatures, metadata), list(writer.slots.values()))
-    return [writer.origins[table] for table in writer.subgraphs]
+    tables, origins = writer.model(signatures, metadata), [writer.origins[table] for table in writer.subgraphs]
+    if not fits_flatbuffer(tables, writer.slots.values()):
+        large = _Writer(outside=True)
+        large_tables = large.model(signatures, {**metadata, **OUTSIDE})
+        # The runtime looks for metadata only within the flatbuffer, so that goes first.
+        distinct = append_buffers(file, large_tables, sorted(large.slots.values(), key=lambda slot: slot.outside))
+        kept = {slot.index for slot in distinct}
+        if not fits_flatbuffer(tables, [slot for slot in writer.slots.values() if slot.index in kept]):
+            return origins
+        file.truncate(0)  # equal constants made it small enough after all
+    append_buffers(file, tables, writer.slots.values())
+    return origins
 
 
 class _Writer:
-    def __init__(self) -> None:
-        self.builder = flatbuffers.Builder()
+    def __init__(self, outside: bool = False) -> None:
+        self.builder, self.outside = flatbuffers.Builder(), outside
         self.slots: dict[Hashable, Slot] = {}
         self.codes: dict[tuple[int, int], int] = {}
         self.subgraphs: list[int] = []
@@ -55,7 +66,9 @@ class _Writer:
         ]
         nothing = self.builder.CreateByteVector(b"")
         for slot in self.slots.values():
-            slot.buffer_table = self.table("Buffer", Data=nothing)
+            slot.outside = self.outside and isinstance(slot.contents, Constant)
+            fields = {"Offset": 1, "Size": 1} if slot.outside else {"Data": nothing}  # a 0 would be left out
+            slot.buffer_table = self.table("Buffer", **fields)
         codes = [
             self.table("OperatorCode", DeprecatedBuiltinCode=min(code, LAST_ONE_BYTE_CODE), BuiltinCode=code, Version=v)
             for code, v in self.codes

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
@@ -18,9 +19,9 @@ aten = torch.ops.aten
 def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced]) -> Any:
     """The call's result, or NotImplemented if it should be left to the file. Run this untraced."""
     sources: list[Any] = [x.cell.value for x in tensors]
-    if op is aten.cat.default and {x.dtype for x in tensors} == {torch.float32}:
-        if sum(source.numel() for source in sources) > SLAB:
-            return NotImplemented  # its rule folds too, and in slabs
+    size = sum(source.numel() for source in sources)
+    if op is aten.cat.default and size > SLAB and all(x.dtype == torch.float32 for x in tensors):
+        return NotImplemented  # its rule folds too, and in slabs
     frozen = tree_map_only(Traced, lambda x: _Source(x.cell.value, x.cell.is_complex), (args, kwargs))
 
     def call(make: Callable[[Constant], Tensor], device: str) -> Any:
@@ -32,7 +33,7 @@ def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced
         return call(Constant.tensor, "cpu")
 
     sketch = None
-    if op.namespace == "aten" and (not sources or sum(source.numel() for source in sources) > SMALL):
+    if op.namespace == "aten" and (not sources or size > SMALL):
         try:
             sketch = call(lambda source: torch.empty(source.shape, dtype=source.dtype, device="meta"), "meta")
         except RuntimeError:  # its size depends on the values
@@ -52,8 +53,7 @@ def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced
     def on_parts(*parts: Tensor) -> Tensor:
         return call(dict(zip(sources, parts, strict=True)).__getitem__, "cpu")
 
-    pointwise = torch.Tag.pointwise in op.tags or op is aten._to_copy.default
-    in_parts = pointwise and sources and len(leaves) == 1 and not any(x.is_complex() for x in (*tensors, *leaves))
+    in_parts = _is_elementwise(op, tensors, result)
     arguments = repr(tree_map_only(_Source, lambda x: (sources.index(x.value), x.is_complex, ...), frozen))
 
     def later(position: int, like: Tensor) -> Traced:
@@ -72,6 +72,13 @@ def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced
         return wrap(value, like.is_complex())
 
     return tree_structure(result).unflatten([later(i, x) if isinstance(x, Tensor) else x for i, x in enumerate(leaves)])
+
+
+def _is_elementwise(op: OpOverload, tensors: list[Traced], result: Any) -> bool:
+    if not (torch.Tag.pointwise in op.tags or op is aten._to_copy.default) or not isinstance(result, Tensor):
+        return False
+    shape = np.broadcast_shapes(*(x.cell.value.shape for x in tensors))
+    return shape == result.shape and not any(x.is_complex() for x in (*tensors, result))
 
 
 def _repeats(result: Any, compute: Callable[[], Any]) -> bool:
