@@ -1,3 +1,149 @@
-from torch2tfl.targets.limits import Role, Runtime
+"""What TFLite Micro refuses, and what it takes but computes wrongly."""
 
-MICRO = Runtime("micro", "TFLite Micro", Role.REQUIRED, lambda file: ())
+from collections.abc import Iterator
+
+import numpy as np
+
+from torch2tfl import metadata
+from torch2tfl.reader import File, Operator, Tensor
+from torch2tfl.targets.limits import Finding, Needs, Role, Runtime
+from torch2tfl.targets.micro.arena import arena_bytes
+from torch2tfl.targets.micro.kernels import KERNELS, MOST_PARTS, SOFTMAX_TOTAL, registration
+
+_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
+_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE")
+_COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+_RESULTS = {"CAST": ("float32", "int8", "int16", "int32", "uint32"), "ARG_MAX": ("int32",), "ARG_MIN": ("int32",)}
+_LARGEST = 2**31 - 1  # bytes: the planner counts in int
+_ELSEWHERE = "Move this step out of the model, or compute it another way."
+_IN_FLOAT = "Keep this layer float, with --layers PATTERN=float."
+_INT64 = (
+    "TFLite Micro does not compute in int64. A conversion for it narrows int64 to int32, "
+    "unless a constant does not fit: keep the model's integers within 32 bits."
+)
+
+
+def rejections(file: File) -> Iterator[Finding]:
+    if findings := list(_dynamic_sizes(file)):  # the operators that compute sizes would only bury the cause
+        yield from findings
+        return
+    if len(file.signatures) > 1:
+        yield Finding(None, "TFLite Micro runs only a file's first signature. Convert each to a file of its own.")
+    if "buffer_location" in file.metadata:
+        yield Finding(None, "TFLite Micro does not read weights that are stored outside the flatbuffer.")
+    if count := sum(map(_has_compressed_weights, file.operators())):
+        yield Finding(
+            None,
+            f"TFLite Micro has no kernels for float activations with smaller weights, as the modes fp16, dynamic-int8 "
+            f"and dynamic-int4 have them ({count} operator{'s' * (count != 1)}). Use int8, int16x8 or no quantization.",
+        )
+    for operator in file.operators():
+        if not _has_compressed_weights(operator) and (reason := _obstacle(operator) or _fault(operator)):
+            yield Finding(operator, reason)
+
+
+def warnings(file: File) -> Iterator[Finding]:
+    for operator in file.operators():
+        x, y = _input(operator, 0), next(iter(operator.outputs), None)
+        if operator.name == "SOFTMAX" and x and y and x.dtype == "int8" and x.shape:
+            total = SOFTMAX_TOTAL if y.dtype == "int8" else 8 * SOFTMAX_TOTAL
+            if x.shape[-1] >= total:
+                yield Finding(operator, f"The int8 SOFTMAX fails on {total} or more nearly equal scores. {_IN_FLOAT}")
+
+
+def needs(file: File) -> Needs:
+    return Needs(arena_bytes(file), sorted({registration(operator.name) for operator in file.operators()}))
+
+
+def _dynamic_sizes(file: File) -> Iterator[Finding]:
+    """Other converters mark batch axes as dynamic unasked, and their files run at the sizes that they store."""
+    if metadata.KEY not in file.metadata or not file.subgraphs:
+        return
+    if any(x.dynamic for x in file.subgraphs[0].inputs):
+        yield Finding(None, "TFLite Micro has no dynamic sizes. Convert without them, at the sizes of the device.")
+        return
+    for operator in file.operators():
+        if any(y.dynamic for y in operator.outputs) and not any(x and x.dynamic for x in operator.inputs):
+            reason = "The size of this result depends on the data, and TFLite Micro has no dynamic sizes."
+            yield Finding(operator, f"{reason} Keep a fixed size, and mask with torch.where.")
+
+
+def _has_compressed_weights(operator: Operator) -> bool:
+    first, second = _input(operator, 0), _input(operator, 1)
+    if operator.name == "DEQUANTIZE":  # the kernel would use the first scale for all channels
+        return bool(first and (first.dtype in ("float16", "int4") or _has_several_scales(first)))
+    if operator.name == "EMBEDDING_LOOKUP":
+        return bool(second and (second.dtype in ("float16", "int4") or _has_several_scales(second)))
+    x = _input(operator, KERNELS[operator.name].data) if operator.name in (*_LAYERS, "SVDF") else None
+    return bool(x and second and x.dtype == "float32" and second.dtype != "float32")
+
+
+def _obstacle(operator: Operator) -> str | None:
+    """Why the kernel would refuse, or crash."""
+    name, tensors = operator.name, list(filter(None, (*operator.inputs, *operator.outputs)))
+    if (kernel := KERNELS.get(name)) is None:
+        return f"TFLite Micro has no {name}. {_ELSEWHERE}"
+    x = _input(operator, kernel.data)
+    wrong = [x.dtype] if x and kernel.dtypes and x.dtype not in kernel.dtypes else []
+    wrong += [y.dtype for y in operator.outputs if y.dtype not in _RESULTS.get(name, (y.dtype,))]
+    if name in ("GATHER", "GATHER_ND", "PAD", "PADV2", "STRIDED_SLICE", "TRANSPOSE", "MEAN", "SUM", "CUMSUM"):
+        wrong += [index.dtype for index in operator.inputs[1:2] if index and index.dtype != "int32"]
+    if "int64" in wrong:
+        return _INT64
+    if wrong:
+        return f"TFLite Micro's {name} has no {wrong[0]} kernel. {_IN_FLOAT if x and x.quantized else _ELSEWHERE}"
+    if (rank := max((tensor.ndim for tensor in tensors), default=0)) > kernel.rank:
+        return f"TFLite Micro's {name} takes at most {kernel.rank} axes, and this has {rank}. Flatten some first."
+    if any(operand and not operand.constant for operand in (_input(operator, i) for i in kernel.constants)):
+        return f"TFLite Micro's {name} needs its sizes and axes as constants. Compute them before the model runs."
+    if any(tensor.dtype != "string" and tensor.nbytes > _LARGEST for tensor in tensors):
+        return "TFLite Micro takes no tensor of 2 GB or more. Use smaller inputs."
+    if name == "CONCATENATION" and len(operator.inputs) > MOST_PARTS:
+        return f"TFLite Micro joins at most {MOST_PARTS} tensors at once. Join them in groups."
+    if name == "QUANTIZE" and x and any(y.dtype == "uint8" and x.dtype != "int8" for y in operator.outputs):
+        return "TFLite Micro makes uint8 only from int8. Use an int8 boundary."
+    if name == "GATHER_ND" and (index := _input(operator, 1)) and index.shape[-1:] > (5,):
+        return "TFLite Micro's GATHER_ND indexes at most 5 axes. Flatten some first."
+    weights = _input(operator, 1)
+    if name == "FULLY_CONNECTED" and weights and weights.dtype == "int4" and _has_several_scales(weights):
+        return "TFLite Micro takes 4-bit dense weights only with a single scale. Use int8."
+    return None
+
+
+def _fault(operator: Operator) -> str | None:
+    """Why the kernel would give wrong numbers, without an error."""
+    name, x = operator.name, _input(operator, KERNELS[operator.name].data)
+    if not x or not operator.outputs:
+        return None
+    y, activation = operator.outputs[0], operator.options.get("FusedActivationFunction", 0)
+    bias = _input(operator, 3 if name == "TRANSPOSE_CONV" else 2)
+    if name == "ADD" and x.dtype == "int32" and activation:
+        return "TFLite Micro ignores an activation that is fused into an int32 ADD. Apply it separately."
+    if name in ("DEPTHWISE_CONV_2D", "TRANSPOSE_CONV") and x.dtype == "int16" and bias and bias.dtype == "int32":
+        return f"TFLite Micro's 16-bit {name} reads its bias as int64, and this one is int32. Quantize with int64."
+    if name == "RELU6" and x.quantized and not _encoded_alike(x, y):
+        return f"TFLite Micro's RELU6 does not rescale, and this one's result has another scale. {_IN_FLOAT}"
+    if name in _ARITHMETIC and x.dtype in ("int8", "int16") and not x.quantized:
+        return f"TFLite Micro's {name} reads {x.dtype} as quantized. Cast to int32 first."
+    if name in _COMPARISONS and x.dtype == "int8" and not (x.scales.size and 0 < x.scales[0] < 1):
+        return f"TFLite Micro's int8 {name} needs a scale below 1. Cast to int32 or float first."
+    if name == "MEAN" and x.dtype == "float32" and (axes := _input(operator, 1)) and axes.shape[:1] > (4,):
+        return "TFLite Micro's MEAN takes at most 4 axes. Flatten some first."
+    if name == "FULLY_CONNECTED" and (weights := _input(operator, 1)) and weights.zero_points.any():
+        return "TFLite Micro's FULLY_CONNECTED needs weights with a zero point of 0. Quantize them symmetrically."
+    return None
+
+
+def _input(operator: Operator, position: int) -> Tensor | None:
+    return operator.inputs[position] if position < len(operator.inputs) else None
+
+
+def _has_several_scales(x: Tensor) -> bool:
+    return x.blockwise or x.scales.size > 1
+
+
+def _encoded_alike(x: Tensor, y: Tensor) -> bool:
+    return np.array_equal(x.scales, y.scales) and np.array_equal(x.zero_points, y.zero_points)
+
+
+MICRO = Runtime("micro", "TFLite Micro", Role.REQUIRED, rejections, warnings, needs)

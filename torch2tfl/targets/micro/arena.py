@@ -1,0 +1,144 @@
+"""The memory that TFLite Micro needs for a file, with its reference kernels on a 64-bit machine.
+
+One end of the arena holds the interpreter's records, for good. The other holds the tensors, and before them, while the
+file is loaded, the working memory of each kernel's setup and then of the planner.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from torch2tfl.reader import File, Operator, Tensor
+from torch2tfl.targets.micro.kernels import KERNELS
+from torch2tfl.targets.micro.planner import Buffer, aligned, planned_bytes
+
+# Sizes of the runtime's structures.
+_INTERPRETER, _SUBGRAPH, _NODE, _TENSOR, _FULL_TENSOR, _ENCODING, _VARIABLE = 560, 32, 64, 24, 64, 32, 48
+_POINTER, _REQUEST, _SPARE_REQUESTS, _LIFETIME, _PLACEMENT = 8, 16, 12, 32, 40
+_SOFTMAX_TABLES = 2 * aligned(513 * 2)
+_SPARE = 1.01  # other builds pad their structures differently
+
+_CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
+_REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL")
+_NESTED = ("ThenSubgraphIndex", "ElseSubgraphIndex", "CondSubgraphIndex", "BodySubgraphIndex", "InitSubgraphIndex")
+_STATES = {"SVDF": slice(4, 5), "UNIDIRECTIONAL_SEQUENCE_LSTM": slice(18, 20)}  # inputs that last between calls
+
+
+def arena_bytes(file: File) -> int:
+    operators, tensors = list(file.operators()), [x for graph in file.subgraphs for x in graph.tensors]
+    kept = _INTERPRETER + _SUBGRAPH * len(file.subgraphs) + _TENSOR * len(tensors) + _NODE * len(operators)
+    kept += sum(KERNELS[one.name].options + aligned(KERNELS[one.name].record) for one in operators)
+    kept += sum(_VARIABLE + aligned(size) for size in _variables(operators))
+    requests, loading = 0, 0
+    for operator in operators:
+        kept += sum(map(aligned, _kept_by(operator)))
+        requests += len(_scratch(operator))
+        loading = max(loading, kept + _REQUEST * (requests + _SPARE_REQUESTS) + _setup(operator))
+    states = {x for one in operators for x in one.inputs[_STATES.get(one.name, slice(0))] if x}
+    kept += _POINTER * requests + sum(aligned(x.nbytes) for x in states)
+    buffers = _buffers(file, states)
+    planning = _REQUEST * (requests + _SPARE_REQUESTS) + _LIFETIME * (len(tensors) + requests)
+    planning += _PLACEMENT * len(buffers)
+    boundary = sum(_POINTER + _in_full(x) for graph in file.subgraphs[:1] for x in (*graph.inputs, *graph.outputs))
+    return aligned(math.ceil(_SPARE * max(loading, kept + planning, kept + boundary + planned_bytes(buffers))))
+
+
+def _kept_by(operator: Operator) -> Iterator[int]:
+    """What a kernel allocates for good as it is set up."""
+    name, (x, y) = operator.name, [*operator.inputs, None, None][:2]
+    if name in _CONVOLUTIONS and y and y.shape:  # a multiplier and a shift for each channel, even in float
+        yield from [4 * y.shape[-1 if name == "DEPTHWISE_CONV_2D" else 0]] * 2
+    elif name == "FULLY_CONNECTED" and y and y.scales.size > 1:
+        yield from [4 * y.scales.size] * 2
+    elif name == "SOFTMAX" and x and x.dtype == "int16":
+        yield _SOFTMAX_TABLES
+    elif name == "BATCH_MATMUL" and x and y:
+        yield from [4 + 4 * max(x.ndim, y.ndim), 28 * x.quantized]
+        for side, transposed in (x, operator.options.get("AdjX")), (y, not operator.options.get("AdjY")):
+            yield from [_TENSOR, 4 + 4 * side.ndim, side.nbytes] if transposed else []
+
+
+def _scratch(operator: Operator) -> list[int]:
+    """What a kernel needs only while it runs."""
+    name, (x, y) = operator.name, [*operator.inputs, None, None][:2]
+    if not (x and y and operator.outputs):
+        return []
+    result = operator.outputs[0]
+    if name in _REDUCTIONS:
+        totals = name in ("MEAN", "SUM") and x.dtype != "float32"
+        return [4 * math.prod(result.shape)] * totals + [4 * x.ndim, 4 * math.prod(y.shape)]
+    if name == "TRANSPOSE_CONV" and result.dtype != "float32":
+        return [4 * result.nbytes]
+    if name in (*_CONVOLUTIONS, "FULLY_CONNECTED") and y.dtype == "int4":
+        return [math.prod(y.shape)]
+    if name == "MIRROR_PAD":
+        return [4 * x.ndim] * 2
+    if name == "ADD_N":
+        return [_POINTER * len(operator.inputs)]
+    if name == "SVDF" and x.shape and y.shape:
+        return [4 * x.shape[0] * y.shape[0]] + [4 * math.prod(result.shape)] * (x.dtype != "float32")
+    if name == "UNIDIRECTIONAL_SEQUENCE_LSTM":
+        return [cell.nbytes for cell in operator.inputs[19:20] if cell] * 4
+    return []
+
+
+def _setup(operator: Operator) -> int:
+    """A kernel unpacks each of its tensors. Convolutions do so twice, but for the bias."""
+    once = list(filter(None, (*operator.inputs, *operator.outputs)))
+    twice = [*operator.inputs[:2], *operator.outputs] if operator.name in (*_CONVOLUTIONS, *_REDUCTIONS) else []
+    return sum(map(_in_full, filter(None, once + twice)))
+
+
+def _in_full(x: Tensor) -> int:
+    return _FULL_TENSOR + (_ENCODING + x.scales.size // 2 * 8 if x.scales.size else 0)
+
+
+def _variables(operators: list[Operator]) -> list[int]:
+    names = {y: one.options.get("SharedName") for one in operators if one.name == "VAR_HANDLE" for y in one.outputs}
+    writes = [one.inputs[:2] for one in operators if one.name == "ASSIGN_VARIABLE" and len(one.inputs) > 1]
+    return list({names.get(handle, handle): x.nbytes for handle, x in writes if handle and x}.values())
+
+
+def _buffers(file: File, states: set[Tensor]) -> list[Buffer]:
+    first: dict[Tensor, int] = {}
+    last: dict[Tensor, int] = {}
+    scratch: list[Buffer] = []
+    visits: Counter[int] = Counter()
+    now = 0
+
+    def touch(tensors: list) -> None:
+        for x in filter(None, tensors):
+            first.setdefault(x, now)
+            last[x] = now
+
+    def visit(index: int) -> Iterator[int]:
+        """Yields the nested graphs, whose steps come between an operator's start and its end."""
+        nonlocal now
+        touch(file.subgraphs[index].inputs)
+        for operator in file.subgraphs[index].operators:
+            now += 1
+            touch(operator.outputs)
+            for inner in (operator.options[key] for key in _NESTED if key in operator.options):
+                now += 1
+                yield inner
+            touch([*operator.inputs, *operator.outputs])
+            scratch.extend(Buffer(size, now, now) for size in _scratch(operator))
+        touch(file.subgraphs[index].outputs)
+
+    stack = [visit(0)] if file.subgraphs else []
+    while stack:
+        if (inner := next(stack[-1], None)) is None:
+            stack.pop()
+        elif 0 <= inner < len(file.subgraphs) and visits[inner] < 8:  # graphs may call each other in a circle
+            visits[inner] += 1
+            stack.append(visit(inner))
+    tensors = [x for graph in file.subgraphs for x in graph.tensors]
+    plan = file.metadata.get("OfflineMemoryAllocation", b"")[12:]
+    offsets = np.frombuffer(plan, "<i4").tolist() if len(plan) == 4 * len(tensors) else [-1] * len(tensors)
+    return [
+        Buffer(x.nbytes, first.get(x, now + 1), last.get(x, now + 1), offset)
+        for x, offset in zip(tensors, offsets, strict=True)
+        if not (x.constant or x in states or x.dtype in ("resource", "string")) and x.nbytes > 0
+    ] + scratch
