@@ -16,7 +16,8 @@ from model_files import NET, folder, write  # noqa: F401
 import torch2tfl
 from torch2tfl.cli import main
 
-MODELS = sorted((Path(__file__).parents[1] / "models").glob("*.py"))
+# The encoder-decoder downloads its weights, and has a test of its own.
+MODELS = sorted(path for path in (Path(__file__).parents[1] / "models").glob("*.py") if path.stem != "encoder_decoder")
 EXAMPLE = "def get_model(): return Net(), (torch.randn(2, 3),)"
 
 

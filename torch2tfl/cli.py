@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,6 +52,7 @@ def _explain(error: Exception) -> str:
 @click.version_option(package_name="torch2tfl", message="%(package)s %(version)s")
 def main() -> None:
     """Convert PyTorch models to .tflite files, and check them in the real LiteRT interpreter."""
+    gc.set_threshold(50_000)  # Importing and exporting make millions of objects that last: a tenth of the time.
 
 
 @main.command(epilog=flags.MODEL_HELP)

@@ -1,7 +1,6 @@
 """Attention over a long cache, in the form that LiteRT runs fastest."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 MASKED = -1e30  # finite, so that a row of padding gives no NaN, which would reach the cache
 _HARMLESS = ("position_ids", "cache_position")
-V = os.environ.get("VAR", "")
 
 
 @contextlib.contextmanager
@@ -38,7 +36,11 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: f
     batch, heads, count, size = query.shape
     rows = (query * (size**-0.5 if scale is None else scale)).reshape(batch, key.shape[1], -1, size)
     bias = torch.where(mask, 0.0, MASKED) if mask.dtype == torch.bool else mask
-    scores = (key @ rows.mT).mT if "k" in V and count == 1 else rows @ key.mT
+    scores = _product(rows, key.mT, count)
     weights = (scores.reshape(batch, heads, count, -1) + bias).softmax(-1).reshape(scores.shape)
-    mixed = (value.mT @ weights.mT).mT if "v" in V and count == 1 else weights @ value
-    return mixed.reshape(batch, heads, count, -1)
+    return _product(weights, value, count).reshape(batch, heads, count, -1)
+
+
+def _product(rows: Tensor, cache: Tensor, tokens: int) -> Tensor:
+    """XNNPACK packs a copy of the right side on each call. For one token that costs more than the product."""
+    return (cache.mT @ rows.mT).mT if tokens == 1 else rows @ cache
