@@ -27,7 +27,7 @@ _SCALAR: dict[tuple[str, int], Callable[..., int]] = {
 }
 
 
-class Counter:
+class Tally:
     def __init__(self, file: File) -> None:
         self._graphs, self._steps, self._exact = file.subgraphs, STEPS, True
         self._macs = {op: macs(op) for op in file.operators()}
@@ -50,7 +50,7 @@ class Counter:
         self._steps -= 1 + len(known) + len(graph.outputs)
         for op in graph.operators:
             self._steps -= 1 + (len(op.inputs) + len(op.outputs) + len(op.calls)) // 8
-            values = [x and known.get(x) for x in op.inputs]
+            values = [known.get(x) if x else None for x in op.inputs]
             inner, results = self._call(op, values) if op.calls else (0, [_evaluate(op, values)])
             known.update(zip(op.outputs, results, strict=False))
             total += self._macs[op] + inner

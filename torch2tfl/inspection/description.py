@@ -8,7 +8,7 @@ from typing import Any
 from torch2tfl import metadata, schema
 from torch2tfl.console import Document
 from torch2tfl.errors import ConversionError
-from torch2tfl.inspection.arithmetic import Counter
+from torch2tfl.inspection.arithmetic import Tally
 from torch2tfl.inspection.memory import peaks
 from torch2tfl.inspection.rejections import judged
 from torch2tfl.inspection.timing import timings
@@ -55,13 +55,13 @@ def _signatures(file: File, entries: dict[str, Entry], notices: list[str]) -> di
             interfaces = metadata.decode(bytes(record))
     except (ConversionError, ArithmeticError) as error:
         notices.append(f"the names of dynamic axes and channels last are not shown, as {error}")
-    signatures, counter, peak = {}, Counter(file), peaks(file)
+    signatures, tally, peak = {}, Tally(file), peaks(file)
     for name, entry in entries.items():
         signature: Document = {}
         for side in ("inputs", "outputs"):
             leaves = {x.name: x for x in getattr(interfaces[name], side).tensors} if name in interfaces else {}
             signature[side] = [_port(port, leaves.get(port.name)) for port in getattr(entry, side)]
-        macs, exact = counter.count(entry.subgraph)
+        macs, exact = tally.count(entry.subgraph)
         signatures[name] = signature | {"macs": macs, "macs_exact": exact, "peak_bytes": peak[entry.subgraph]}
     return signatures
 
@@ -89,7 +89,8 @@ def _quantization_mode(op: Operator) -> str | None:
     """By the names that `--quantize` has, where it has one."""
     inputs, result = [*filter(None, op.inputs)], op.outputs[0] if op.outputs else None
     stored = next((x for x in inputs if x.constant and (x.quantized or x.dtype == "float16")), None)
-    if result and result.quantized and "int" in result.dtype and any(x.quantized and not x.constant for x in inputs):
+    on_integers = any(x.quantized and not x.constant for x in inputs)
+    if result and result.quantized and result.dtype in ("int4", "int8", "uint8", "int16") and on_integers:
         return "int16x8" if result.dtype == "int16" else result.dtype
     if not stored:
         return None

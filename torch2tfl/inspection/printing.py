@@ -54,7 +54,7 @@ class _Printer:
         if timing := signature.get("timing"):
             if timing["runs"]:
                 print_text(
-                    f"  {timing['median_ms']:g} ms, the median of {_counted(timing['runs'], 'run')} on one thread"
+                    f"  {timing['median_ms']:.4g} ms, the median of {_counted(timing['runs'], 'run')} on one thread"
                 )
             if timing["error"]:
                 print_text(f"  Timing {'is incomplete' if timing['runs'] else 'failed'}: {_one_line(timing['error'])}")
