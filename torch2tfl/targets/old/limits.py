@@ -1,3 +1,105 @@
-from torch2tfl.targets.limits import Role, Runtime
+"""What TensorFlow Lite 2.14 cannot load, aborts on, or computes wrongly without a word."""
 
-OLD = Runtime("cpu-2.14", "TensorFlow Lite 2.14", Role.REQUIRED, lambda file: ())
+from collections.abc import Iterator
+
+from torch2tfl.reader import File, Operator, Tensor
+from torch2tfl.targets.limits import Finding, Role, Runtime
+from torch2tfl.targets.old import kernels
+
+_WEIGHTS = {"FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"}
+_AGAIN = "Convert the model with --min-runtime 2.14."
+
+
+def _rejections(file: File) -> Iterator[Finding]:
+    for operator in file.operators():
+        reasons = (rule(operator) for rule in (_absent, _weights, _dtype, _operands, _rank, _version))
+        if reason := next(filter(None, reasons), None):
+            yield Finding(operator, reason)
+
+
+def _input(operator: Operator, position: int) -> Tensor | None:
+    return operator.inputs[position] if position < len(operator.inputs) else None
+
+
+def _absent(operator: Operator) -> str | None:
+    if operator.name in kernels.VERSIONS or operator.custom_code in kernels.CUSTOM:
+        return None
+    if operator.name == "CUSTOM":
+        return "This is no builtin operator: the app must register a kernel for it."
+    return f"2.14 has no {operator.name}. Compute this step another way, or outside the model."
+
+
+def _version(operator: Operator) -> str | None:
+    newest = kernels.VERSIONS.get(operator.name, 1)
+    if operator.version <= newest:
+        return None
+    return f"2.14 has {operator.name} up to version {newest}, and this is version {operator.version}. {_AGAIN}"
+
+
+def _weights(operator: Operator) -> str | None:
+    name, x, weights = operator.name, _input(operator, 2 * (operator.name == "TRANSPOSE_CONV")), _input(operator, 1)
+    if name not in _WEIGHTS or not (x and weights and operator.outputs):
+        return None
+    hybrid, by_channel = operator.outputs[0].dtype == "float32" and weights.quantized, weights.scales.size > 1
+    has_int4 = not by_channel if name == "FULLY_CONNECTED" else "CONV_2D" in name and not hybrid
+    if weights.blockwise or weights.dtype == "int2" or (weights.dtype == "int4" and not has_int4):
+        return "2.14 has no kernel for these 4-bit weights. Quantize with dynamic-int8 or int8 instead."
+    if name == "BATCH_MATMUL" and (x.dtype, weights.dtype) == ("int16", "int8"):
+        return "2.14 cannot multiply int16 by int8 in BATCH_MATMUL. Quantize with int8 instead."
+    if name == "FULLY_CONNECTED" and x.dtype == "int16" and by_channel and operator.outputs[0].ndim != 2:
+        return f"2.14 computes an int16 FULLY_CONNECTED wrongly unless its result has two axes. {_AGAIN}"
+    if not hybrid or name == "DEPTHWISE_CONV_2D":
+        return None
+    if name == "TRANSPOSE_CONV" or (name == "CONV_2D" and not by_channel and x.shape[3:] != weights.shape[3:]):
+        return f"2.14 has no kernel for this {name} of floats with 8-bit weights. {_AGAIN}"
+    if by_channel and name != "CONV_2D":
+        return f"2.14 computes {name} wrongly from weights with a scale for each channel, if floats result. {_AGAIN}"
+    return None
+
+
+def _dtype(operator: Operator) -> str | None:
+    name, x = operator.name, _input(operator, kernels.DATA.get(operator.name, 0))
+    if x and name == "QUANTIZE" and x.dtype in ("int8", "uint8") and any(y.dtype == "int16" for y in operator.outputs):
+        return f"2.14 cannot QUANTIZE from {x.dtype} to int16. {_AGAIN}"
+    if not x or name not in kernels.DTYPES or x.dtype not in kernels.LETTERS:
+        return None
+    letter, taken = kernels.LETTERS[x.dtype], kernels.DTYPES[name]
+    if letter.upper() in taken or (letter in taken and (x.quantized or letter not in "qus")):
+        return None
+    if x.quantized:
+        return f"2.14 has no {x.dtype} kernel for {name}. Leave this layer in float, or do without integer-only."
+    return f"2.14's {name} does not take {x.dtype}. Cast to float32 or int32 first."
+
+
+def _operands(operator: Operator) -> str | None:
+    name = operator.name
+    operand = _input(operator, kernels.INT32_OPERAND[name]) if name in kernels.INT32_OPERAND else None
+    if operand and operand.dtype != "int32":
+        return f"2.14's {name} takes its positions only as int32. {_AGAIN}"
+    if name == "REVERSE_V2" and (axes := _input(operator, 1)) and any(size > 1 for size in axes.shape):
+        return f"2.14's REVERSE_V2 ignores all axes but the first. {_AGAIN}"
+    if name == "TOPK_V2" and any(y.dtype == "int64" for y in operator.outputs[1:]):
+        return f"2.14's TOPK_V2 returns garbage for int64 indices. {_AGAIN}"
+    return None
+
+
+def _rank(operator: Operator) -> str | None:
+    name, inputs = operator.name, list(filter(None, operator.inputs))
+    rank = max((x.ndim for x in inputs), default=0)
+    limit = kernels.RANKS.get(name, rank)
+    if name == "SOFTMAX" and any(x.dtype == "int16" for x in inputs):
+        limit = kernels.INT16_SOFTMAX_RANK
+    if rank > limit:
+        return f"2.14's {name} takes at most {limit} axes, and this has {rank}. Flatten some of them first."
+    limit = kernels.BROADCAST_RANKS.get(name, rank)
+    if name == "SQUARED_DIFFERENCE" and any(x.dtype == "int8" for x in inputs):
+        limit = kernels.INT8_SQUARED_DIFFERENCE_RANK
+    if rank <= limit or len({x.shape for x in inputs}) == 1:
+        return None
+    ones = [[True] * (rank - x.ndim) + [n == 1 and a not in x.dynamic for a, n in enumerate(x.shape)] for x in inputs]
+    if len(inputs) == 2 and kernels.broadcasts_by_runs(name, inputs[0].dtype, ones):
+        return None
+    return f"2.14 aborts when {name} broadcasts over more than {limit} axes. Flatten some of them first."
+
+
+OLD = Runtime("cpu-2.14", "TensorFlow Lite 2.14", Role.REQUIRED, _rejections)

@@ -1,4 +1,68 @@
+"""The same results from the kernels of TensorFlow Lite 2.14."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+
+from torch2tfl.ops import tfl
+from torch2tfl.ops.builder import rebuild
+from torch2tfl.ops.declare import Op
+from torch2tfl.ops.graph import Node, Value
+from torch2tfl.ops.shaping import casted
+from torch2tfl.ops.sizes import same_shape
+from torch2tfl.targets import ranks
+from torch2tfl.targets.old import kernels
+from torch2tfl.targets.old.encoded import with_old_kernels
 from torch2tfl.targets.old.limits import OLD
 from torch2tfl.targets.target import Target
 
-TARGET = Target((OLD,))
+DIGIT = 22  # bits, which float32 holds exactly
+
+
+def _limited(op: Op, rank: int) -> Op:
+    limited = copy.copy(op)
+    limited.max_rank = rank
+    return limited
+
+
+# Stand-ins that declare the lower limits, for `ranks` to meet. No dtype is spared, as quantization comes later.
+_LIMITED = {
+    tfl.mul: _limited(tfl.mul, kernels.BROADCAST_RANKS["MUL"]),
+    tfl.softmax: _limited(tfl.softmax, kernels.INT16_SOFTMAX_RANK),
+}
+_REAL = {limited: op for op, limited in _LIMITED.items()}
+
+
+def _adapted(node: Node) -> Any:
+    if node.op in _REAL:
+        return _REAL[node.op].emit(node.inputs, node.attrs)
+    if node.op in _LIMITED and not (node.op is tfl.mul and same_shape(node.x.shape, node.y.shape)):
+        limited = Node(_LIMITED[node.op], node.inputs, node.attrs, node.origin)
+        limited.outputs = node.outputs
+        return ranks.fitted(limited)
+    if node.op is tfl.bitwise_and:
+        return (_and_by_digits if node.out.dtype == torch.int64 else _and_by_xor)(node.x, node.y)
+    return None
+
+
+def _and_by_xor(x: Value, y: Value) -> Value:
+    """x + y = (x ^ y) + 2 (x & y). Each term is halved first, so that nothing overflows."""
+    halves = [tfl.floor_div(term, 2) for term in (x, y, tfl.bitwise_xor(x, y))]
+    carry = tfl.mul(tfl.floor_mod(x, 2), tfl.floor_mod(y, 2))
+    return tfl.sub(tfl.add(tfl.add(*halves[:2]), carry), halves[2])
+
+
+def _and_by_digits(x: Value, y: Value) -> Value:
+    def digits(whole: Value) -> list[Value]:
+        """int64 has no division, but a digit's few bits survive one in float32."""
+        low, middle = (tfl.floor_mod(whole, 2 ** (DIGIT * place)) for place in (1, 2))
+        parts = [casted(part, torch.float32) for part in (low, tfl.sub(middle, low), tfl.sub(whole, middle))]
+        return [casted(tfl.mul(part, 2.0 ** (-DIGIT * place)), torch.int32) for place, part in enumerate(parts)]
+
+    shared = [casted(_and_by_xor(*pair), torch.int64) for pair in zip(digits(x), digits(y), strict=True)]
+    return functools.reduce(lambda high, low: tfl.add(tfl.mul(high, 2**DIGIT), low), reversed(shared))
+
+
+TARGET = Target((OLD,), lambda graph: rebuild(graph, _adapted), with_old_kernels)
