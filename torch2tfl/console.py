@@ -11,7 +11,8 @@ from typing import Any
 
 import click
 
-from torch2tfl.errors import ConversionError
+from torch2tfl.errors import ConversionError, Problem
+from torch2tfl.verify.report import Divergence
 
 Document = dict[str, Any]
 
@@ -131,6 +132,8 @@ def _print_report(report: Document) -> None:
     judged = [f"judged as quantized: {report['min_snr_db']:g} dB or more passes"] if quantized else []
     for line in judged + ([f"sizes tried: {tried}"] if tried else []) + report["failures"]:
         click.echo(_printable(f"\n  {line}"))
+    if found := report["divergence"]:
+        print_lines(str(Divergence(found["summary"], [Problem(**place) for place in found["places"]])).splitlines())
 
 
 def _shape(shape: Sequence[int | str | None]) -> str:

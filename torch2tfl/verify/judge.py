@@ -15,8 +15,10 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.metadata import KeyPath, Tree
 from torch2tfl.model import Signature
 from torch2tfl.verify import compare, inputs, ratios
+from torch2tfl.verify.divergence import Case, examine
+from torch2tfl.verify.pairing import error_of
 from torch2tfl.verify.reference import eager
-from torch2tfl.verify.report import OutputReport, Report, Settings, Status
+from torch2tfl.verify.report import Divergence, OutputReport, Report, Settings, Status
 from torch2tfl.verify.ties import TiesAsIn
 from torch2tfl.verify.trials import Trial, fresh_trials, has_nan, made_up_examples, shape_at
 
@@ -51,7 +53,7 @@ def judge(
         verification.run_file(prelude)
     if verification.least_snr is None:
         verification.allow_for_ties_and_rounding()
-    return verification.report()
+    return verification.with_layers(verification.report(), prelude)
 
 
 class _Verification:
@@ -165,6 +167,33 @@ class _Verification:
             self.notices.append(_SIZE_ONE_HINT)
         sizes = list({tuple(trial.sizes.items()): trial.sizes for trial in self.trials if trial.sizes}.values())
         return Report(outputs, len(self.got), sizes, self.failures, self.notices, self.least_snr)
+
+    def with_layers(self, report: Report, prelude: Callable[[runtime.Session], None]) -> Report:
+        """Only a difference, or a request, pays for looking inside. No failure of that changes the verdict."""
+        names = [output.name for output in report.outputs if output.status == "mismatch"]
+        if not (names or (self.settings.by_layer and self.got)):
+            return report
+        try:
+            i, wrong = self._telling_trial(names)
+            ran = self.module, self.arguments, self.settings.seed, self.signature, prelude, self.leaves, self.paths
+            divergence, layers = examine(Case(*ran, self.trials[: i + 1], {name: self.got[i][name] for name in wrong}))
+        except Exception as error:
+            reason = error.summary if isinstance(error, ConversionError) else diagnosis.gist(error)
+            if names:
+                return dataclasses.replace(report, divergence=Divergence(f"The fault cannot be located: {reason}."))
+            return dataclasses.replace(report, notices=[*report.notices, f"The layers were not compared: {reason}."])
+        return dataclasses.replace(report, divergence=divergence, layers=layers)
+
+    def _telling_trial(self, names: list[str]) -> tuple[int, list[str]]:
+        """The first that failed, or in a quantized file the first that is about the worst; and its wrong outputs."""
+        if not names:
+            return 0, []
+        if self.least_snr is None:
+            i = next(i for i, count in enumerate(self.wrong) if count)
+            return i, [name for name in names if self._count_wrong(i, {name: self.want[i][name]})]
+        pairs = zip(self.got, self.want, strict=False)
+        errors = [max(error_of(got[name], want[name]) for name in names) for got, want in pairs]
+        return next(i for i, error in enumerate(errors) if error >= max(errors) / 2), names
 
     def _real_input(
         self, number: int, sample: Sequence[Tensor], like: list[Tensor]

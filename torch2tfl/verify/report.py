@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch2tfl.errors import ConversionError
+from torch2tfl.errors import ConversionError, Problem
 
 Status = Literal["match", "mismatch", "random", "inconclusive"]
+PLACES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,29 @@ class OutputReport:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """Where the file first departs from its source. The fault is at one of `places`, which is empty if it is not known."""
+
+    summary: str
+    places: list[Problem] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = list(dict.fromkeys(place.place for place in self.places if place.place))
+        if len(lines) > PLACES_SHOWN:
+            lines[PLACES_SHOWN // 2 : -PLACES_SHOWN // 2] = [f"and {len(lines) - PLACES_SHOWN} more places, up to"]
+        return "\n  ".join([self.summary, *lines])
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """A module's result in the file against PyTorch's. `diverges` marks where the error leaps."""
+
+    module: str
+    snr_db: float
+    diverges: bool = False
+
+
+@dataclass(frozen=True)
 class Report:
     """True unless something differed or failed to run. `sizes` lists the dynamic sizes that were tried."""
 
@@ -60,6 +84,8 @@ class Report:
     failures: list[str]
     notices: list[str]
     min_snr_db: float | None = None  # what a quantized file was held to
+    divergence: Divergence | None = None  # only where an output differs
+    layers: list[LayerReport] = field(default_factory=list)  # then too, or with `Settings.by_layer`
 
     def __bool__(self) -> bool:
         return not self.failures
@@ -67,7 +93,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no infinity: the ratio of an exact match becomes null."""
         report = {"ok": bool(self), **dataclasses.asdict(self)}
-        for output in report["outputs"]:
+        for output in report["outputs"] + report["layers"]:
             output.update({k: None for k, v in output.items() if isinstance(v, float) and not math.isfinite(v)})
         return report
 
@@ -75,7 +101,7 @@ class Report:
         width = max((len(output.name) for output in self.outputs), default=0)
         lines = [f"{output.name:{width}}  {output.status}{_figures(output)}" for output in self.outputs]
         lines += [] if self.min_snr_db is None else [f"Judged as quantized: {self.min_snr_db:g} dB or more passes."]
-        return "\n".join(lines + self.failures + self.notices)
+        return "\n".join(lines + self.failures + [*map(str, filter(None, [self.divergence]))] + self.notices)
 
 
 def _figures(output: OutputReport) -> str:

@@ -1,0 +1,124 @@
+"""From the errors of the steps that could be compared, to the steps that may be at fault."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch2tfl.verify.pairing import RELATED, Counterparts, Match
+from torch2tfl.verify.probing import Probe
+from torch2tfl.verify.tracing import Step
+
+FLOAT_ROUNDING = 1e-11
+FLOAT_TOLERANCE = 1e-9  # cancellation can raise rounding to this, so it counts only where the outputs are no worse
+FLOAT_JUMP = 30
+QUANTIZED_JUMP = 3
+STEADY = 2  # a step that raises the error by less than this is cleared
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """A step's error is between the two. If it is `low`, and `telling`, then what the step read was right."""
+
+    low: float
+    high: float
+    telling: bool = True
+
+
+def bounds_of(steps: Sequence[Step], matches: Mapping[Step, Match], file: Counterparts) -> dict[Step, Bounds]:
+    """Being near to a tensor always clears a step. Being far counts only if the tensor is surely the step's own."""
+    owners: dict[Probe, Step] = {}
+    for step, match in matches.items():
+        rival = owners.get(match.probe)
+        if not step.rearranges and match.least < RELATED and not (rival and _rank(matches[rival]) <= _rank(match)):
+            owners[match.probe] = step
+    owning = set(owners.values())
+    leaving = [step for step in steps if any(reader.place.module != step.place.module for reader in step.readers)]
+    counts = Counter((step.place.module, step.size) for step in leaving)
+    named = {s for s in leaving if len(file.leaving[s.place.module, s.size]) >= counts[s.place.module, s.size]}
+    bounds, disordered = {}, set()  # the latter follow a transpose that the file has put off
+    for step in steps:
+        found = matches.get(step)
+        if found and step in owning and not found.overfits:
+            bounds[step] = Bounds(found.least, found.error)
+            continue
+        if (step.rearranges or disordered.intersection(step.parents)) and not (found and found.error < RELATED):
+            disordered.add(step)
+        if found:
+            sure = step in owning or (step in named and not step.rearranges)
+            low = 0.0 if not sure else found.unordered if step in disordered else found.least
+            bounds[step] = Bounds(low, found.error, telling=sure and step not in disordered and not found.overfits)
+    return bounds
+
+
+def _rank(match: Match) -> tuple[float, float]:
+    """Rounding makes no difference between two fits."""
+    return 0 if match.overfits else max(match.least, FLOAT_ROUNDING), match.error
+
+
+class Blame:
+    """`outputs` has the error of the wrong ones. `rounding` is a layer's usual error, None in a float file."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        bounds: Mapping[Step, Bounds],
+        outputs: Mapping[Step, float],
+        rounding: float | None,
+    ) -> None:
+        self.steps, self.bounds, self.rounding = steps, bounds, rounding or FLOAT_ROUNDING
+        self.is_float, final = rounding is None, min(max(outputs.values(), default=0), 1)
+        self.floor = max(self.rounding, min(final / 1000, FLOAT_TOLERANCE) if self.is_float else final / 30)
+        # An error matters as far as it lasts: along its best path to a wrong output, the least that it falls to.
+        self.lasting: dict[Step, float] = {}
+        for step in reversed(steps):
+            onward = 1.0 if step in outputs else max((self.lasting[r] for r in step.readers), default=0.0)
+            self.lasting[step] = min(onward, bounds[step].high) if step in bounds else onward
+        self.inherited: dict[Step, float] = {}
+        self.cleared: set[Step] = set()
+        carried: dict[Step, float] = {}
+        for step in steps:
+            carried[step] = self.inherited[step] = max((carried[parent] for parent in step.parents), default=0.0)
+            if (one := bounds.get(step)) and self._is_steady(step, one.high):
+                self.cleared.add(step)
+            if one and (one.telling or one.low > carried[step]):
+                carried[step] = min(one.low, self.lasting[step] or 1)
+
+    def _is_steady(self, step: Step, error: float) -> bool:
+        return min(error, 1) <= (FLOAT_JUMP if self.is_float else STEADY) * (self.inherited[step] + self.floor)
+
+    def jumps(self) -> list[Step]:
+        """The first steps at which the error leaps, and lasts."""
+        rises = {}
+        for step, one in self.bounds.items():
+            before = self.inherited[step] + self.floor
+            if self.lasting[step] > STEADY * before:
+                rises[step] = min(one.low, 1, 100 * self.lasting[step]) / before
+        greatest = max(rises, key=rises.__getitem__, default=None)
+        if greatest is None:
+            return []
+        # In a float file any leap is a fault. Quantization makes small ones of its own.
+        least = FLOAT_JUMP if self.is_float else max(QUANTIZED_JUMP, rises[greatest] / 3)
+        found, spoilt = [], set()
+        for step in self.steps:
+            if spoilt.intersection(step.parents):
+                spoilt.add(step)
+            elif rises.get(step, 0) >= least:
+                found.append(step)
+                spoilt.update([step] * (self.is_float or step is greatest))
+        return found
+
+    def suspects(self, jumps: Iterable[Step]) -> list[Step]:
+        """The jumps, and all before them back to the steps that agree."""
+        vouched: dict[Step, bool] = defaultdict(bool)  # read whole by a step that agrees
+        for step in reversed(self.steps):
+            agrees = step in self.cleared and self.inherited[step] <= self.floor and self.is_float
+            vouched[step] = agrees or any(vouched[r] and r.size >= step.size for r in step.readers)
+        found, ends = set(jumps), set()
+        for step in reversed(self.steps):
+            if step in found and step not in ends:
+                for parent in step.parents:
+                    if parent not in self.cleared and not vouched[parent]:
+                        found.add(parent)
+                        if (one := self.bounds.get(parent)) and one.telling and self._is_steady(parent, one.low):
+                            ends.add(parent)
+        return [step for step in self.steps if step in found]
