@@ -17,15 +17,17 @@ def obstacle(node: Node) -> str | None:
     return f"TFLite's {node.op.name.upper()} does not broadcast." if _needs_expanding(node) else None
 
 
-def fitted(node: Node) -> Value | None:
+def fitted(node: Node, limit: int | None = None) -> Value | None:
+    """`limit` is for a runtime whose kernel takes fewer axes than the operator declares, but at least four."""
+    limit = limit or node.op.max_rank
     if _needs_expanding(node):
         return node.again(*(expanded(x, node.out.shape) for x in node.inputs))
-    if _rank(node) <= node.op.max_rank:
+    if _rank(node) <= limit:
         return None
     if node.op.layout is Layout.ELEMENTWISE:
-        result = node.again(*_merged(node.inputs, node.out, 0, node.op.max_rank))
+        result = node.again(*_merged(node.inputs, node.out, 0, limit))
     elif node.op is tfl.batch_matmul:
-        result = node.again(*_merged(node.inputs, node.out, 2, node.op.max_rank))
+        result = node.again(*_merged(node.inputs, node.out, 2, limit))
     elif node.op.layout is Layout.LAST_AXIS:
         result = node.again(x=reshaped(node.x, (numel(node.x.shape[:-1]), node.x.shape[-1])))
     elif node.op.layout is Layout.AXES:

@@ -1,0 +1,76 @@
+"""What the classic GPU delegate takes, as its source reads. No test here can run it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch2tfl.reader import File, Operator, Tensor
+from torch2tfl.targets.gpu import accelerator, operands
+from torch2tfl.targets.gpu.operands import BINARY, COMPARISONS, PADS, SELECTS, UNARY, given, is_fixed, names
+from torch2tfl.targets.limits import Finding
+
+_ABSENT = names("ARG_MAX ATAN2 BITCAST CEIL DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP LOGICAL_NOT LOGICAL_OR")
+_ABSENT |= names("REDUCE_ALL REDUCE_ANY REVERSE_V2 RIGHT_SHIFT ROUND TOPK_V2")
+_LIMITED = dict.fromkeys((UNARY | BINARY | PADS | {"CONCATENATION", "SLICE", "SOFTMAX"}) - {"HARD_SWISH"}, 2)
+_LIMITED |= {"MUL": 3, "FULLY_CONNECTED": 9, "GATHER": 1, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
+VERSIONS = {
+    name: version
+    for name, version in (accelerator.VERSIONS | _LIMITED).items()
+    if name not in _ABSENT and not name.startswith("STABLEHLO")
+}
+_FLOATS = ("float32", "float16")
+_FURTHER_INPUTS = dict.fromkeys(SELECTS | {"LOGICAL_AND"}, ("bool",)) | dict.fromkeys(("GATHER", "ONE_HOT"), ("int32",))
+_CASTS = {("bool", "float32"), ("bool", "float16"), ("float32", "bool"), ("float16", "bool")}
+_CASTS |= {(source, result) for source in ("float32", "int32") for result in ("float32", "int32")}
+
+
+def rejections(file: File) -> Iterator[Finding]:
+    readers: dict[Tensor, list[Operator]] = defaultdict(list)
+    for operator in file.operators():
+        for x in set(given(operator)):
+            readers[x].append(operator)
+    for operator in operands.operators(file):
+        reason = accelerator.common_rejection(operator, VERSIONS)
+        if reason := reason or _dtypes(operator) or _particular(operator, readers[operator.outputs[0]]):
+            yield Finding(operator, reason)
+
+
+def _dtypes(operator: Operator) -> str | None:
+    name, result, taken = operator.name, operator.outputs[0], (*_FLOATS, "int8", "uint8")
+    inputs = [x.dtype for x in given(operator) if not is_fixed(x)]
+    if name == "CAST":
+        return None if (inputs[0], result.dtype) in _CASTS else f"It cannot cast {inputs[0]} to {result.dtype}."
+    wrong = [dtype for dtype in inputs if dtype not in (*taken, *_FURTHER_INPUTS.get(name, ()))]
+    wrong += [result.dtype] * (result.dtype not in taken and name not in (*COMPARISONS, "LOGICAL_AND"))
+    return f"It does not take {wrong[0]} in this operator. Compute in float instead." if wrong else None
+
+
+def _particular(operator: Operator, readers: Sequence[Operator]) -> str | None:
+    name, inputs = operator.name, given(operator)
+    first, second = inputs[0], inputs[min(1, len(inputs) - 1)]
+    if name in (*COMPARISONS, "LOGICAL_AND") and not (len(readers) == 1 and _gives_floats(readers[0])):
+        return "It needs a comparison to have one reader, which selects floats or casts to float."
+    if name == "CAST" and first.dtype == "bool" and len(readers) != 1:
+        return "It needs a cast from bool to have one reader."
+    if name in ("ADD", "MUL") and not _broadcasts(*sorted((first.shape, second.shape), key=len)):
+        return "It needs both operands to have the same number of axes."
+    if name in BINARY - {"ADD", "MUL"} and first is second:
+        return "It cannot read one tensor twice here."
+    if name in ("SLICE", "STRIDED_SLICE") and first.ndim < 3:
+        return "It slices only tensors of three or four axes."
+    if name == "BATCH_MATMUL" and (operator.options.get("AdjX") or operator.options.get("AdjY")):
+        return "It ignores that an operand of this product is to be transposed."
+    if name == "BATCH_MATMUL" and (is_fixed(first) or (is_fixed(second) and second.ndim != 2)):
+        return "It takes a constant only as the right side of a product, and with two axes."
+    if name == "GATHER" and is_fixed(first):
+        return "It cannot gather from a constant. Look the embeddings up in the app, and pass them in."
+    return None
+
+
+def _gives_floats(reader: Operator) -> bool:
+    return reader.name in (*SELECTS, "CAST") and all(y.dtype in _FLOATS for y in reader.outputs)
+
+
+def _broadcasts(short: tuple[int, ...], long: tuple[int, ...]) -> bool:
+    if len(short) <= 1 or len(short) == len(long):
+        return True
+    return len(long) == 4 and ((long[0] == 1 and (len(short) == 3 or short == (1, 1))) or short == long[::3])

@@ -1,0 +1,54 @@
+"""Quantized and float16 weights in the forms that the accelerator reads. This comes after quantization."""
+
+from dataclasses import replace
+
+import torch
+
+from torch2tfl.ops import quantized, tfl
+from torch2tfl.ops.declare import Layout, Op
+from torch2tfl.ops.graph import Constant, Graph, Node, Value
+
+_LAYERS = (tfl.fully_connected, tfl.conv_2d, tfl.depthwise_conv_2d, tfl.transpose_conv)
+
+
+def with_readable_weights(graph: Graph) -> Graph:
+    """This changes the nodes, as a sweep would lose the encodings."""
+    nodes: list[Node] = []
+    halves: dict[Constant, Constant] = {}
+    for node in graph.nodes:
+        if node.op is quantized.dequantize and isinstance(node.x, Constant) and node.x.dtype == torch.int8:
+            if not isinstance(node.x.encoding.scale, Constant):
+                node.inputs = [halves.setdefault(node.x, _as_half(node.x))]
+        elif node.op is tfl.gather and (table := _stored_half(node.x)):
+            nodes.append(_node(tfl.gather, [table, node.index], node, torch.float16))
+            node.op, node.inputs, node.attrs = tfl.cast, [nodes[-1].out], {"dtype": torch.float32}
+        elif node.op not in _LAYERS and (node.op.layout is not Layout.ELEMENTWISE or node.op is tfl.select):
+            node.inputs = [_widened(half) if (half := _stored_half(x)) else x for x in node.inputs]
+        nodes.append(node)
+    return replace(graph, nodes=nodes).pruned()
+
+
+def _stored_half(x: Value | None) -> Constant | None:
+    source = x and x.made_by(quantized.dequantize)
+    return source.x if source and isinstance(source.x, Constant) and source.x.dtype == torch.float16 else None
+
+
+def _as_half(weights: Constant) -> Constant:
+    """It cannot dequantize by channel, and a layer whose weights are computed has faults."""
+    encoding = weights.encoding
+    scale = torch.as_tensor(encoding.scale).view(-1, *[1] * (weights.ndim - 1 - encoding.axis))
+
+    def recipe() -> torch.Tensor:
+        return ((weights.tensor().float() - encoding.zero_point) * scale).half()
+
+    return Constant.derived(weights.shape, torch.float16, recipe, [weights])
+
+
+def _widened(half: Constant) -> Constant:
+    return Constant.derived(half.shape, torch.float32, lambda: half.tensor().float(), [half])
+
+
+def _node(op: Op, inputs: list[Value], like: Node, dtype: torch.dtype) -> Node:
+    node = Node(op, inputs, like.attrs, like.origin)
+    node.outputs = [Value(like.out.shape, dtype, node)]
+    return node
