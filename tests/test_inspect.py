@@ -182,8 +182,10 @@ def test_findings_are_grouped_by_cause(tmp_path, monkeypatch):
     assert first["rejected"][0] == {"operator": "SIN", "hint": "No such kernel.", "count": 2, "places": ["b", "c"]}
     assert second["needs"] == {"arena_bytes": 640, "operators": ["AddSin()"]}
     assert third["rejected"] == [{"operator": "COS", "hint": UNCHECKED, "count": 1, "places": ["a"]}]
-    for part in ("Strict rejects 3 operators", "2 SIN, such as at b", "Too large.", "arena of 640 bytes"):
-        assert part in inspect(path)
+    text = inspect(path)
+    assert "Strict rejects 3 operators:\n  2 SIN, 1 COS\n    No such kernel.\n    At b and 2 more places\n" in text
+    assert "The results may be wrong:\n    Too large.\n" in text
+    assert "arena of 640 bytes" in text
 
 
 def test_real_targets(saved):

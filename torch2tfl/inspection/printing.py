@@ -87,14 +87,16 @@ class _Printer:
             self.causes(target["warnings"])
 
     def causes(self, causes: list[Document]) -> None:
-        for cause in self.some(causes, 5):
-            if cause["operator"]:
-                places = cause["places"]
-                where = f", {'such as ' * (len(places) > 1)}at {self.name(places[0])}" if places else ""
-                print_text(f"  {cause['count']} {self.name(cause['operator'])}{'' if self.verbose else where}")
-                for place in places if self.verbose else ():
-                    print_text(f"      at {self.name(place)}")
-            _print_wrapped(cause["hint"], "    ")
+        by_hint: dict[str, list[Document]] = {}
+        for cause in causes:
+            by_hint.setdefault(cause["hint"], []).append(cause)
+        for hint, alike in self.some(list(by_hint.items()), 8):
+            self.counts("", {cause["operator"]: cause["count"] for cause in alike if cause["operator"]})
+            _print_wrapped(hint, "    ")
+            places = list(dict.fromkeys(place for cause in alike for place in cause["places"]))
+            more = f" and {_counted(len(places) - 1, 'more place')}" * (len(places) > 1 and not self.verbose)
+            for place in places if self.verbose else places[:1]:
+                print_text(f"    At {self.name(place)}{more}")
 
     def graph(self, position: int, graph: Document) -> None:
         def use(index: int | None) -> str:
