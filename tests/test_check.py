@@ -24,8 +24,8 @@ class Net(nn.Module):
         self.head = Head()
 
     def forward(self, x):
-        best = x.topk(2).values
-        return self.head(best @ best.T).topk(1).values
+        best = x + torch.rand(3, 5)
+        return self.head(best @ best.T) + torch.rand(3)
 
 def get_model():
     return Net(), torch.randn(3, 5)
@@ -48,10 +48,10 @@ def test_the_target_is_checked_before_and_after_an_operator_that_does_not_conver
     assert result.exit_code == 1
     assert found == {
         ("aten.linalg_eig", "head", "net.py", 6),
-        *(("aten.topk", "", "net.py", line) for line in (14, 15)),
+        *(("aten.rand", "", "net.py", line) for line in (14, 15)),
     }
     text = check("net.py", "--target", "micro").stdout
-    assert "cannot be converted" in text and "TFLite Micro rejects" in text and "best = x.topk(2).values" in text
+    assert "cannot be converted" in text and "TFLite Micro rejects" in text and "best = x + torch.rand(3, 5)" in text
 
 
 def test_a_failed_export_is_a_finding():
@@ -71,7 +71,7 @@ def test_a_quantization_that_cannot_be_done_is_a_finding():
 def test_convert_refuses_what_check_finds():
     result = CliRunner().invoke(
         main,
-        ["convert", write(TROUBLED.replace("self.head(best @ best.T)", "best")), "out.tflite", "--target", "micro"],
+        ["convert", write(TROUBLED.replace("self.head(best @ best.T)", "best.T")), "out.tflite", "--target", "micro"],
     )
     assert result.exit_code == 1 and "cannot run on TFLite Micro" in result.stderr and "net.py:14" in result.stderr
     assert os.listdir() == ["net.py"]

@@ -1,5 +1,6 @@
 """`.litertlm` bundles: the model, its tokenizer, its chat template and its stop tokens, for LiteRT-LM."""
 
+import importlib
 import json
 import tempfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.language.templates import template_of
 from torch2tfl.model import Model, load
 from torch2tfl.saving import replacing
-from torch2tfl.sources.source import blame, require
+from torch2tfl.sources.source import blame
 
 
 class Bundle:
@@ -21,11 +22,10 @@ class Bundle:
             raise ConversionError("a bundle needs the model's tokenizer, as a tokenizer.json, and there is none")
         self._tokenizer = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         _keep_leading_spaces(self._tokenizer.get("decoder") or {})
-        with blame("the chat template fails"):
-            self._template = template_of(tokenizer)
+        self._template = template_of(tokenizer)
         self._generation = model.generation_config
         ends = self._generation.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, self._template.end_of_turn]
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, self._template.end]
         self._stops = [token for token in dict.fromkeys(ends) if token is not None]
         self.notices = self._template.notices
 
@@ -64,11 +64,19 @@ def model_in(path: Path) -> Model:
             builder.unpack(str(path), folder)
         if not (files := sorted(Path(folder).glob("*prefill_decode*.tflite"))):
             raise ConversionError(f"{path} holds no model that prefills and decodes")
-        return load(files[0])
+        try:
+            return load(files[0])
+        except ConversionError as error:
+            raise ConversionError(error.summary.replace(str(files[0]), f"the model in {path}")) from error
 
 
 def _builder() -> Any:
-    return require("litert_lm_builder")
+    try:
+        return importlib.import_module("litert_lm_builder")
+    except ImportError as error:
+        raise ConversionError(
+            f"a .litertlm file needs its builder ({error}). Run: pip install litert-lm-builder"
+        ) from error
 
 
 def _keep_leading_spaces(decoder: dict[str, Any]) -> None:

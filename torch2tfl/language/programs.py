@@ -37,13 +37,14 @@ def programs(model: Any, context: int | None, prefill: int | None) -> dict[str, 
 
 def _program(model: Any, layout: Layout, count: int, context: int, with_logits: bool) -> ExportedProgram:
     takes = inspect.signature(model.forward).parameters
+    # A model takes a mask with four axes as it is. Given the keys in sight, it adds its own windows, or positions.
+    whole_mask = not layout.windowed and "position_ids" in takes
 
     def forward(self: Any, tokens: Tensor, input_pos: Tensor, mask: Tensor, **caches: Tensor) -> dict[str, Tensor]:
         cache = layout.cache(caches, input_pos[:1])
         result = model.forward(
             tokens,
-            # A model takes a mask with four axes as it is. From the keys in sight, it makes its own, with its windows.
-            attention_mask=mask.amax((1, 2)) > -1 if layout.windowed else mask,
+            attention_mask=mask if whole_mask else mask.amax((1, 2)) > -1,
             use_cache=True,
             **{layout.keyword: cache},
             **({"position_ids": input_pos[None]} if "position_ids" in takes else {}),

@@ -1,71 +1,102 @@
-"""A tokenizer's chat template, in the form that LiteRT-LM can render."""
+"""A chat template for LiteRT-LM, learnt from what the tokenizer's own template writes round sample messages.
+
+The tokenizer's own seldom works there. The runtime has another dialect of Jinja, gives each message's content as a
+list of parts, always defines `tools`, and demands that a new message only adds to the text so far.
+"""
 
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
-# LiteRT-LM gives each message's content as a list of parts, where most templates expect a string.
-_FLATTEN = """\
-{%- set flat = namespace(messages=[], text='') -%}
+from jinja2 import TemplateError
+
+from torch2tfl.errors import ConversionError
+
+_MARK = "Sample"
+_ALONE, _INSTRUCTED, _LONG = ("user",), ("system", "user"), ("user", "assistant", "user", "assistant", "user")
+_BODY = """
+{%- set last = namespace(role='') -%}
 {%- for message in messages -%}
-  {%- if message.content is string or message.content is not iterable or message.content is mapping -%}
-    {%- set flat.messages = flat.messages + [message] -%}
-  {%- else -%}
-    {%- set flat.text = '' -%}
-    {%- for part in message.content -%}
-      {%- set flat.text = flat.text ~ (part.text if part.text is defined else part | tojson) -%}
-    {%- endfor -%}
-    {%- set flat.messages = flat.messages + [dict(message, content=flat.text)] -%}
+  {%- set role = 'assistant' if message.role == 'model' else message.role -%}
+  {%- set role = role if role in ['system', 'assistant'] else 'user' -%}
+  {%- set text -%}
+    {%- if message.content is string -%}{{ message.content }}{%- else -%}
+      {%- for part in message.content or [] -%}{{ part.text }}{%- endfor -%}
+    {%- endif -%}
+  {%- endset -%}
+  {%- if role == 'assistant' -%}{{ ('' if last.role else opening) ~ answer }}
+  {%- elif not last.role -%}{{ system if role == 'system' else opening }}
+  {%- elif last.role == 'assistant' -%}{{ next_turn }}
+  {%- elif last.role == 'system' and role == 'user' -%}{{ after_system }}
+  {%- else -%}{{ '\\n\\n' }}
   {%- endif -%}
+  {{- text | trim if role in trimmed else text -}}
+  {{- end if role == 'assistant' else '' -}}
+  {%- set last.role = role -%}
 {%- endfor -%}
-{%- set messages = flat.messages -%}
+{{- prompt if add_generation_prompt else '' -}}
 """
-_PLAIN = "{% for message in messages %}{{ message.content }}{% endfor %}"
-_ANSWER = "Fine."
-_CHAT = [("user", "How are you?"), ("assistant", _ANSWER), ("user", "Good.")]
 
 
 @dataclass(frozen=True)
 class Template:
-    """The runtime itself puts `start` before the first message."""
+    """The runtime itself puts the token `start` first. `end` closes an answer."""
 
     text: str
     start: int | None
-    end_of_turn: int | None
+    end: int | None
     notices: list[str]
 
 
 def template_of(tokenizer: Any) -> Template:
-    bos = tokenizer.bos_token_id
+    start = tokenizer.bos_token_id if tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id] else None
     if not tokenizer.chat_template:
         notice = "The tokenizer has no chat template, so the model will continue what it is sent."
-        return Template(_FLATTEN + _PLAIN, bos if tokenizer("a").input_ids[:1] == [bos] else None, None, [notice])
-    original = _rendered(tokenizer, _CHAT)
-    names = {name: str(token) for name, token in tokenizer.special_tokens_map.items() if name.endswith("_token")}
-    text = _portable(tokenizer.get_chat_template())
-    opened = bos is not None and original.startswith(names["bos_token"]) and "bos_token" in text
-    settings = (names | {"bos_token": ""} if opened else names).items()
-    text = "".join(f"{{%- set {name} = {_literal(value)} %}}" for name, value in settings) + _FLATTEN.strip() + text
+        pieces = dict.fromkeys(("opening", "system", "after_system", "answer", "end", "next_turn", "prompt"), "")
+        return Template(_text(pieces, []), start, None, [notice])
+    (opening, prompt), trimmed = _around(tokenizer, _ALONE)
+    (_, answer, between, *_), also_trimmed = _around(tokenizer, _LONG)
+    try:
+        (system, after_system, _), trimmed = _around(tokenizer, _INSTRUCTED)
+    except ConversionError:  # it has no such role, so instructions go before the first question
+        system, after_system = opening, "\n\n"
+    # The model writes the closing token itself, and the runtime feeds it only what comes after.
+    specials = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+    closing = next((token for token in specials if between.lstrip().startswith(token)), "")
+    cut = between.index(closing) + len(closing)
+    if start is not None and not (opening.startswith(tokenizer.bos_token) and system.startswith(tokenizer.bos_token)):
+        start = None
+    first = "" if start is None else tokenizer.bos_token
+    pieces = {"opening": opening.removeprefix(first), "system": system.removeprefix(first), "prompt": prompt}
+    pieces |= {"after_system": after_system, "answer": answer, "end": between[:cut], "next_turn": between[cut:]}
+    text = _text(pieces, sorted(trimmed | also_trimmed))
     notices = []
-    if (names["bos_token"] if opened else "") + _rendered(tokenizer, _CHAT, text) != original:
-        notices.append("In LiteRT-LM the chat template gives the start token once only, before the first message.")
-    after = tokenizer(original.rpartition(_ANSWER)[2].lstrip(), add_special_tokens=False).input_ids[:1]
-    special = after and getattr(tokenizer.added_tokens_decoder.get(after[0]), "special", False)
-    return Template(text, bos if opened else None, after[0] if special else None, notices)
+    if first + _rendered(tokenizer, _LONG, text) != _rendered(tokenizer, _LONG):
+        notices.append("The chat template treats later turns unlike the first. The bundle's treats them all alike.")
+    return Template(text, start, specials.get(closing), notices)
 
 
-def _rendered(tokenizer: Any, chat: list[tuple[str, str]], template: str | None = None) -> str:
-    """With the tokenizer's own template, or with ours and as the runtime would."""
-    messages = [{"role": role, "content": [{"type": "text", "text": x}] if template else x} for role, x in chat]
-    return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, add_generation_prompt=True)
+def _rendered(tokenizer: Any, roles: tuple[str, ...], template: str | None = None) -> str:
+    messages = [{"role": role, "content": f"\t{_MARK}{i}\t"} for i, role in enumerate(roles)]
+    try:
+        return tokenizer.apply_chat_template(
+            messages, chat_template=template, tokenize=False, add_generation_prompt=True
+        )
+    except (TemplateError, TypeError, ValueError) as error:
+        raise ConversionError(f"the tokenizer's chat template fails on a plain chat: {error}") from error
 
 
-def _portable(text: str) -> str:
-    """The runtime's Jinja has no `generation` blocks, and no method `get`."""
-    text = re.sub(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}", r"{%\1 set _ = none \2%}", text)
-    return re.sub(r"""\.get\(\s*('[^']*'|"[^"]*")\s*\)""", r"[\1]", text)
+def _around(tokenizer: Any, roles: tuple[str, ...]) -> tuple[list[str], set[str]]:
+    """The texts before, between and after the messages; and the roles whose white space is trimmed."""
+    parts = re.split(rf"(\t?{_MARK}\d\t?)", _rendered(tokenizer, roles))
+    if [mark.strip() for mark in parts[1::2]] != [f"{_MARK}{i}" for i in range(len(roles))]:
+        raise ConversionError("the tokenizer's chat template does not give each message once, and in order")
+    return parts[::2], {role for role, mark in zip(roles, parts[1::2], strict=True) if mark.count("\t") < 2}
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _text(pieces: dict[str, str], trimmed: list[str]) -> str:
+    """The runtime rewrites what looks like a Python call or a tag, within strings too, so these hold none."""
+    literals = {name: json.dumps(x, ensure_ascii=False) for name, x in (pieces | {"trimmed": trimmed}).items()}
+    escapes = str.maketrans({"(": r"\u0028", "%": r"\u0025"})
+    return "".join(f"{{%- set {name} = {x.translate(escapes)} -%}}\n" for name, x in literals.items()) + _BODY.strip()
