@@ -14,7 +14,12 @@ def block(inputs: int, outputs: int, window: int, stride: int = 1, groups: int =
     pad = nn.ZeroPad2d((0, 1, 0, 1) if stride > 1 else window // 2)
     conv = nn.Conv2d(inputs, outputs, window, stride, groups=groups, bias=False)
     norm = nn.BatchNorm2d(outputs, momentum=None)
-    nn.init.constant_(norm.bias, 1.5)  # untrained, a deep network that clips half of its values amplifies all noise
+    # Untrained, so deep a network would amplify every rounding error. So it starts near a plain blur.
+    nn.init.constant_(norm.bias, 1.0)
+    if window > 1:
+        nn.init.uniform_(conv.weight)
+    else:
+        conv.weight.data[range(outputs), torch.arange(outputs) % inputs] += 2
     return nn.Sequential(pad, conv, norm, nn.ReLU6())
 
 
@@ -34,8 +39,11 @@ class PersonDetector(nn.Module):
 
 def get_calibration() -> list[tuple]:
     """Stand-ins for camera frames, between -1 and 1. Use real ones."""
-    blobs = torch.rand(32, 1, 6, 6, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return [(image,) for image in nn.functional.interpolate(blobs, size=96, mode="bilinear").split(1)]
+    draw = torch.Generator().manual_seed(0)
+    blobs = torch.rand(32, 1, 6, 6, generator=draw) - torch.rand(32, 1, 1, 1, generator=draw)
+    grain = torch.rand(32, 1, 96, 96, generator=draw) * 2 - 1
+    images = (nn.functional.interpolate(blobs, size=96, mode="bilinear") + grain) / 2
+    return [(image,) for image in images.split(1)]
 
 
 def get_model() -> tuple[nn.Module, tuple]:

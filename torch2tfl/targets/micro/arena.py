@@ -6,7 +6,7 @@ file is loaded, the working memory of each kernel's setup and then of the planne
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,15 +15,14 @@ from torch2tfl.targets.micro.kernels import KERNELS
 from torch2tfl.targets.micro.planner import Buffer, aligned, planned_bytes
 
 # Sizes of the runtime's structures.
-_INTERPRETER, _SUBGRAPH, _NODE, _TENSOR, _FULL_TENSOR, _ENCODING, _VARIABLE = 560, 32, 64, 24, 64, 32, 48
+_INTERPRETER, _SUBGRAPH, _NODE, _TENSOR, _FULL_TENSOR, _ENCODING, _VARIABLE = 512, 32, 64, 24, 64, 32, 48
 _POINTER, _REQUEST, _SPARE_REQUESTS, _LIFETIME, _PLACEMENT = 8, 16, 12, 32, 40
 _SOFTMAX_TABLES = 2 * aligned(513 * 2)
 _SPARE = 1.01  # other builds pad their structures differently
 
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL")
-_NESTED = ("ThenSubgraphIndex", "ElseSubgraphIndex", "CondSubgraphIndex", "BodySubgraphIndex", "InitSubgraphIndex")
-_STATES = {"SVDF": slice(4, 5), "UNIDIRECTIONAL_SEQUENCE_LSTM": slice(18, 20)}  # inputs that last between calls
+_UNPACK_TWICE = (*_CONVOLUTIONS, *_REDUCTIONS, "CONCATENATION", "TANH")
 
 
 def arena_bytes(file: File) -> int:
@@ -36,9 +35,8 @@ def arena_bytes(file: File) -> int:
         kept += sum(map(aligned, _kept_by(operator)))
         requests += len(_scratch(operator))
         loading = max(loading, kept + _REQUEST * (requests + _SPARE_REQUESTS) + _setup(operator))
-    states = {x for one in operators for x in one.inputs[_STATES.get(one.name, slice(0))] if x}
-    kept += _POINTER * requests + sum(aligned(x.nbytes) for x in states)
-    buffers = _buffers(file, states)
+    kept += _POINTER * requests + sum(aligned(x.nbytes) for x in tensors if x.variable)
+    buffers = _buffers(file)
     planning = _REQUEST * (requests + _SPARE_REQUESTS) + _LIFETIME * (len(tensors) + requests)
     planning += _PLACEMENT * len(buffers)
     boundary = sum(_POINTER + _in_full(x) for graph in file.subgraphs[:1] for x in (*graph.inputs, *graph.outputs))
@@ -85,9 +83,9 @@ def _scratch(operator: Operator) -> list[int]:
 
 
 def _setup(operator: Operator) -> int:
-    """A kernel unpacks each of its tensors. Convolutions do so twice, but for the bias."""
+    """A kernel unpacks each of its tensors. Some do so again for the main ones."""
     once = list(filter(None, (*operator.inputs, *operator.outputs)))
-    twice = [*operator.inputs[:2], *operator.outputs] if operator.name in (*_CONVOLUTIONS, *_REDUCTIONS) else []
+    twice = [*operator.inputs[:2], *operator.outputs] if operator.name in _UNPACK_TWICE else []
     return sum(map(_in_full, filter(None, once + twice)))
 
 
@@ -101,14 +99,14 @@ def _variables(operators: list[Operator]) -> list[int]:
     return list({names.get(handle, handle): x.nbytes for handle, x in writes if handle and x}.values())
 
 
-def _buffers(file: File, states: set[Tensor]) -> list[Buffer]:
+def _buffers(file: File) -> list[Buffer]:
     first: dict[Tensor, int] = {}
     last: dict[Tensor, int] = {}
     scratch: list[Buffer] = []
     visits: Counter[int] = Counter()
     now = 0
 
-    def touch(tensors: list) -> None:
+    def touch(tensors: Sequence[Tensor | None]) -> None:
         for x in filter(None, tensors):
             first.setdefault(x, now)
             last[x] = now
@@ -120,7 +118,7 @@ def _buffers(file: File, states: set[Tensor]) -> list[Buffer]:
         for operator in file.subgraphs[index].operators:
             now += 1
             touch(operator.outputs)
-            for inner in (operator.options[key] for key in _NESTED if key in operator.options):
+            for inner in operator.calls:
                 now += 1
                 yield inner
             touch([*operator.inputs, *operator.outputs])
@@ -140,5 +138,5 @@ def _buffers(file: File, states: set[Tensor]) -> list[Buffer]:
     return [
         Buffer(x.nbytes, first.get(x, now + 1), last.get(x, now + 1), offset)
         for x, offset in zip(tensors, offsets, strict=True)
-        if not (x.constant or x in states or x.dtype in ("resource", "string")) and x.nbytes > 0
+        if not (x.constant or x.variable or x.dtype in ("resource", "string")) and x.nbytes > 0
     ] + scratch

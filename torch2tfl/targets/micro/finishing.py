@@ -1,5 +1,6 @@
 """The rewrites that need encodings, and so come after quantization."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch2tfl.targets.micro.substitutes import gelu
 
 TABULATED = ("gelu", "exp", "log", "sqrt")  # LiteRT has int8 kernels for them, and TFLite Micro has not
 _BYTES = Encoding("uint8", 1.0)
+_RELABEL = copy.copy(tfl.reshape)  # gives bytes a scale, or takes it away
+_RELABEL.integer = None
 
 
 def finish(graph: Graph) -> Graph:
@@ -25,7 +28,7 @@ def finish(graph: Graph) -> Graph:
 def _swept(graph: Graph, expanded: dict[Value, Constant] | None) -> Graph:
     """Unlike `rebuild`, this keeps the values that it does not replace, with their encodings.
 
-    Given `expanded`, the layers that an integer graph leaves in float get float weights too, as no kernel mixes the two.
+    Given `expanded`, layers that an integer graph leaves in float get float weights too: no kernel mixes the two.
     """
     new: dict[Any, Any] = {}
     with Builder() as builder:
@@ -91,13 +94,13 @@ def _cast_of_bytes(x: Value, dtype: torch.dtype) -> Value:
     """Only QUANTIZE and DEQUANTIZE take uint8. With a scale of 1, they cast."""
     shape = list(x.shape)
     if x.dtype == torch.uint8:
-        x = _encoded(quantized.dequantize, [_encoded(tfl.reshape, [x], x, _BYTES, shape=shape)], x, None)
+        x = _encoded(quantized.dequantize, [_encoded(_RELABEL, [x], x, _BYTES, shape=shape)], x, None)
     if dtype != torch.uint8:
         return casted(casted(x, torch.int32), dtype) if dtype == torch.int8 else casted(x, dtype)
     shifted = _encoded(
         tfl.cast, [tfl.sub(casted(x, torch.int32), 128)], x, Encoding("int8", 1.0, -128), dtype=torch.int8
     )
-    return tfl.reshape(_encoded(quantized.quantize, [shifted], x, _BYTES), shape=shape)
+    return _RELABEL(_encoded(quantized.quantize, [shifted], x, _BYTES), shape=shape)
 
 
 def _encoded(op: Op, inputs: list[Value], like: Value, encoding: Encoding | None, **attrs: Any) -> Value:

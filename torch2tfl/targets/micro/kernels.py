@@ -1,11 +1,12 @@
 """The kernels that TFLite Micro has."""
 
+import re
 from dataclasses import dataclass
 
 HIGHEST_RANK = 6  # its shapes hold no more, and a release build writes past their end
 MOST_PARTS = 10  # of a concatenation
 SOFTMAX_TOTAL = 512  # the int8 kernel aborts where a row's exponentials add up to this
-_DTYPES = {"f": "float32", "q": "int8", "s": "int16", "i": "int32", "l": "int64", "u": "uint8", "b": "bool"}
+_DTYPES = dict(zip("fqsiluwb", ("float32", "int8", "int16", "int32", "int64", "uint8", "uint32", "bool"), strict=True))
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,11 @@ def _kernels(
 KERNELS = {
     **_kernels("CONV_2D DEPTHWISE_CONV_2D", "fqs", 28, 72),
     **_kernels("TRANSPOSE_CONV", "fqs", 20, 80, data=2),
-    **_kernels("FULLY_CONNECTED", "fqs", 16, 64),
+    **_kernels("FULLY_CONNECTED", "fqs", 16, 96),
     **_kernels("BATCH_MATMUL", "fqs", 4, 32, rank=5),
     **_kernels("AVERAGE_POOL_2D MAX_POOL_2D", "fqs", 40, 32),
     **_kernels("L2_POOL_2D", "f", 40),
-    **_kernels("SVDF", "fq", 12, 36),
+    **_kernels("SVDF", "fq", 12, 52),
     **_kernels("UNIDIRECTIONAL_SEQUENCE_LSTM", "fqs", 16, 760),
     **_kernels("ADD SUB", "fqsi", 8, 60),
     **_kernels("MUL", "fqsi", 4, 36),
@@ -68,7 +69,7 @@ KERNELS = {
     **_kernels("REDUCE_ALL", "b", 4, 44),
     **_kernels("ARG_MAX ARG_MIN", "fq", 4),
     **_kernels("CUMSUM", "fq", 4, 36),
-    **_kernels("CAST", "fqsib", 8),
+    **_kernels("CAST", "fqsiwb", 8),
     **_kernels("QUANTIZE", "fqsiu", 0, 32),
     **_kernels("DEQUANTIZE", "qsu", 0, 32),
     **_kernels("RESHAPE", "", 36, rank=64),
@@ -77,7 +78,7 @@ KERNELS = {
     **_kernels("TRANSPOSE", "fqs", rank=5, constants=(1,)),
     **_kernels("SLICE", "fqsib", rank=5),
     **_kernels("STRIDED_SLICE", "fqsib", 24, 84, rank=4, constants=(1, 2, 3)),
-    **_kernels("CONCATENATION", "fqsilb", 8, 40),
+    **_kernels("CONCATENATION", "fqsilb", 8, 72),
     **_kernels("PACK", "fqsil", 8),
     **_kernels("UNPACK", "fqsi", 8),
     **_kernels("SPLIT", "fqsi", 4, data=1, constants=(0,)),
@@ -95,13 +96,15 @@ KERNELS = {
     **_kernels("GATHER_ND", "fq", 0, 28),
     **_kernels("EMBEDDING_LOOKUP", "fq", 0, 44, data=1),
     **_kernels("DYNAMIC_UPDATE_SLICE", "fqsi"),
-    **_kernels("FILL", "fqsi", data=1, constants=(0,)),
+    **_kernels("FILL", "fqi", data=1, constants=(0,)),
     **_kernels("ZEROS_LIKE", "fqil"),
     **_kernels("SHAPE", "", 4),
     **_kernels("CALL_ONCE IF WHILE", "", 8, 8, rank=64),
     **_kernels("VAR_HANDLE", "", 16, 4),
     **_kernels("ASSIGN_VARIABLE READ_VARIABLE", "", 0, 4, rank=64),
 }
+# Custom operators that come with it. Their memory depends on options that only their own kernels can read.
+OWN_CUSTOM = re.compile("Signal[A-Z].*|CIRCULAR_BUFFER|TFLite_Detection_PostProcess|TFLM_DECODE|ethos-u")
 _SPELLINGS = {"2D": "2D", "LSTM": "LSTM", "MATMUL": "MatMul", "CUMSUM": "CumSum", "PADV2": "PadV2"}
 
 

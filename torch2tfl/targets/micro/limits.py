@@ -8,10 +8,13 @@ from torch2tfl import metadata
 from torch2tfl.reader import File, Operator, Tensor
 from torch2tfl.targets.limits import Finding, Needs, Role, Runtime
 from torch2tfl.targets.micro.arena import arena_bytes
-from torch2tfl.targets.micro.kernels import KERNELS, MOST_PARTS, SOFTMAX_TOTAL, registration
+from torch2tfl.targets.micro.kernels import KERNELS, MOST_PARTS, OWN_CUSTOM, SOFTMAX_TOTAL, registration
 
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
-_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE")
+_RESCALING = (
+    *("ADD", "ADD_N", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "CUMSUM", "MEAN", "SUM", "ABS", "RSQRT", "PRELU"),
+    *("RELU", "RELU6", "LEAKY_RELU", "ELU", "HARD_SWISH", "LOGISTIC", "TANH", "SOFTMAX", "LOG_SOFTMAX", *_LAYERS),
+)
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 _RESULTS = {"CAST": ("float32", "int8", "int16", "int32", "uint32"), "ARG_MAX": ("int32",), "ARG_MIN": ("int32",)}
 _LARGEST = 2**31 - 1  # bytes: the planner counts in int
@@ -38,7 +41,10 @@ def rejections(file: File) -> Iterator[Finding]:
             f"and dynamic-int4 have them ({count} operator{'s' * (count != 1)}). Use int8, int16x8 or no quantization.",
         )
     for operator in file.operators():
-        if not _has_compressed_weights(operator) and (reason := _obstacle(operator) or _fault(operator)):
+        if operator.name == "CUSTOM":
+            if not OWN_CUSTOM.fullmatch(operator.custom_code):
+                yield Finding(operator, "TFLite Micro has no such custom operator. Register a kernel of your own.")
+        elif not _has_compressed_weights(operator) and (reason := _obstacle(operator) or _fault(operator)):
             yield Finding(operator, reason)
 
 
@@ -51,7 +57,9 @@ def warnings(file: File) -> Iterator[Finding]:
                 yield Finding(operator, f"The int8 SOFTMAX fails on {total} or more nearly equal scores. {_IN_FLOAT}")
 
 
-def needs(file: File) -> Needs:
+def needs(file: File) -> Needs | None:
+    if any(operator.name == "CUSTOM" for operator in file.operators()):
+        return None
     return Needs(arena_bytes(file), sorted({registration(operator.name) for operator in file.operators()}))
 
 
@@ -98,6 +106,8 @@ def _obstacle(operator: Operator) -> str | None:
         return f"TFLite Micro's {name} needs its sizes and axes as constants. Compute them before the model runs."
     if any(tensor.dtype != "string" and tensor.nbytes > _LARGEST for tensor in tensors):
         return "TFLite Micro takes no tensor of 2 GB or more. Use smaller inputs."
+    if any(tensor.sparse or tensor.external for tensor in tensors):
+        return "TFLite Micro reads only dense weights that lie in the file. Convert with those."
     if name == "CONCATENATION" and len(operator.inputs) > MOST_PARTS:
         return f"TFLite Micro joins at most {MOST_PARTS} tensors at once. Join them in groups."
     if name == "QUANTIZE" and x and any(y.dtype == "uint8" and x.dtype != "int8" for y in operator.outputs):
@@ -105,6 +115,8 @@ def _obstacle(operator: Operator) -> str | None:
     if name == "GATHER_ND" and (index := _input(operator, 1)) and index.shape[-1:] > (5,):
         return "TFLite Micro's GATHER_ND indexes at most 5 axes. Flatten some first."
     weights = _input(operator, 1)
+    if name == "PRELU" and weights and weights.dtype == "int16":
+        return f"TFLite Micro's 16-bit PRELU takes only 8-bit slopes. {_IN_FLOAT}"
     if name == "FULLY_CONNECTED" and weights and weights.dtype == "int4" and _has_several_scales(weights):
         return "TFLite Micro takes 4-bit dense weights only with a single scale. Use int8."
     return None
@@ -123,8 +135,8 @@ def _fault(operator: Operator) -> str | None:
         return f"TFLite Micro's 16-bit {name} reads its bias as int64, and this one is int32. Quantize with int64."
     if name == "RELU6" and x.quantized and not _encoded_alike(x, y):
         return f"TFLite Micro's RELU6 does not rescale, and this one's result has another scale. {_IN_FLOAT}"
-    if name in _ARITHMETIC and x.dtype in ("int8", "int16") and not x.quantized:
-        return f"TFLite Micro's {name} reads {x.dtype} as quantized. Cast to int32 first."
+    if name in _RESCALING and x.dtype in ("int8", "int16") and not x.quantized:
+        return f"TFLite Micro's {name} reads {x.dtype} as quantized, and this has no scale. Cast it first."
     if name in _COMPARISONS and x.dtype == "int8" and not (x.scales.size and 0 < x.scales[0] < 1):
         return f"TFLite Micro's int8 {name} needs a scale below 1. Cast to int32 or float first."
     if name == "MEAN" and x.dtype == "float32" and (axes := _input(operator, 1)) and axes.shape[:1] > (4,):

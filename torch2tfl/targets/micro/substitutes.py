@@ -51,8 +51,8 @@ def _polynomial(x: Value, terms: Sequence[float]) -> Value:
     return functools.reduce(lambda total, term: tfl.add(tfl.mul(x, total), term), reversed(terms))  # type: ignore[return-value]
 
 
-def _lowest(dtype: torch.dtype) -> float:
-    return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+def _limits(x: Value) -> torch.finfo | torch.iinfo:
+    return torch.finfo(x.dtype) if x.dtype.is_floating_point else torch.iinfo(x.dtype)
 
 
 def _sign(node: Node) -> Value:
@@ -106,11 +106,12 @@ def _topk(node: Node) -> list[Value] | None:
     """The largest that is left, k times."""
     if node.k > MOST_PICKS:
         return None
-    x, axis = node.x, node.x.ndim - 1
+    axis, lowest = node.x.ndim - 1, _limits(node.x).min
+    x = tfl.maximum(node.x, lowest) if node.x.dtype.is_floating_point else node.x  # REDUCE_MAX never gives -inf
     positions = Constant.of(torch.arange(x.shape[axis], dtype=torch.int32))
     values, indices, left = [], [], None
     for _ in range(node.k):
-        values.append(tfl.reduce_max(tfl.select(left, x, _lowest(x.dtype)) if left else x, axes=[axis]))
+        values.append(tfl.reduce_max(tfl.select(left, x, lowest) if left else x, axes=[axis]))
         hits = tfl.logical_and(tfl.equal(x, values[-1]), left) if left else tfl.equal(x, values[-1])
         indices.append(reshaped(tfl.arg_max(casted(hits, torch.float32), axis=axis), values[-1].shape))
         others = tfl.not_equal(positions, indices[-1])
@@ -155,9 +156,8 @@ def _scatter_nd(node: Node) -> Value | None:
 
 def _segments(reduction: Op, start: Callable[[torch.finfo | torch.iinfo], float]) -> Callable[[Node], Value | None]:
     def segments(node: Node) -> Value | None:
-        limits = torch.finfo() if node.x.dtype.is_floating_point else torch.iinfo(node.x.dtype)
         rows = reshaped(node.x, (node.x.shape[0], math.prod(node.x.shape[1:])))
-        result = _collected(rows, node.index, node.count, reduction, start(limits))
+        result = _collected(rows, node.index, node.count, reduction, start(_limits(node.x)))
         return result and reshaped(result, node.out.shape)
 
     return segments
