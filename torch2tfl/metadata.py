@@ -134,7 +134,7 @@ def decode(data: bytes) -> dict[str, Interface]:
         if record["version"] > VERSION:
             raise ConversionError("the file was written by a newer torch2tfl: upgrade to load it")
         return {name: _interface(entry) for name, entry in record["signatures"].items()}
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise ConversionError(f"the file's {KEY} record is damaged ({type(error).__name__}: {error})") from error
 
 
