@@ -53,7 +53,7 @@ def print_json(document: Document) -> None:
 
 def print_failure(error: BaseException, message: str, *, as_json: bool, verbose: bool) -> None:
     if verbose:
-        click.echo(_printable("".join(traceback.format_exception(error))), err=True)
+        click.echo(printable("".join(traceback.format_exception(error))), err=True)
     _label("error", "red", message)
     if as_json:
         problems = error.problems if isinstance(error, ConversionError) else ()
@@ -66,8 +66,7 @@ def print_result(result: Document) -> None:
     for notice in result["notices"]:
         _label("notice", "yellow", notice)
     report = result["verification"]
-    size = f"{result['bytes'] / 1e6:.1f} MB" if result["bytes"] >= 1e6 else f"{result['bytes'] / 1e3:.1f} kB"
-    click.secho(_printable(f"{result['file']}: {size}, {_verdict(result)}"), bold=True)
+    click.secho(printable(f"{result['file']}: {size(result['bytes'])}, {verdict_on(result)}"), bold=True)
     for name, signature in result.get("signatures", {}).items():
         if len(result["signatures"]) > 1:
             print_text(f"  {name}")
@@ -90,24 +89,24 @@ def print_result(result: Document) -> None:
 
 
 def print_text(text: str) -> None:
-    click.echo(_printable(text))
+    click.echo(printable(text))
 
 
 def print_lines(lines: Iterable[str]) -> None:
     click.echo()
     for line in lines:
-        click.echo(_printable(f"  {line}"))
+        click.echo(printable(f"  {line}"))
 
 
 def print_table(table: Iterable[Sequence[str]]) -> None:
     """Aligned columns that are never cut or wrapped, so that grep finds whole names."""
-    rows = [[_printable(cell) for cell in row] for row in table]
+    rows = [[printable(cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _verdict(result: Document) -> str:
+def verdict_on(result: Document) -> str:
     if result["verification"] is None:
         return "not verified"
     if not result["ok"]:
@@ -116,34 +115,43 @@ def _verdict(result: Document) -> str:
     return "verified" if matched else "runs, but the comparison shows nothing"
 
 
-def _print_report(report: Document) -> None:
-    rows = [["", "output", "result", "max abs error", "max rel error", "SNR (dB)"]]
+def size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+def output_rows(report: Document) -> list[list[str]]:
+    """A table of a verification's outputs, with its heading."""
     quantized = report["min_snr_db"] is not None
-    rows[0] += ["top-1 agreement"] * quantized
+    rows = [["output", "result", "max abs error", "max rel error", "SNR (dB)"] + ["top-1 agreement"] * quantized]
     for output in report["outputs"]:
         figures = [output[key] for key in ("max_abs_error", "max_rel_error", "snr_db")]
         blank = "exact" if figures[0] == 0 else "-"
-        rows.append(["", output["name"], output["status"], *(blank if x is None else f"{x:.3g}" for x in figures)])
+        rows.append([output["name"], output["status"], *(blank if x is None else f"{x:.3g}" for x in figures)])
         rows[-1] += ["-" if output["agreement"] is None else f"{output['agreement']:.1%}"] * quantized
+    return rows
+
+
+def _print_report(report: Document) -> None:
+    quantized = report["min_snr_db"] is not None
     if report["outputs"]:
         click.echo()
-        print_table(rows)
-    tried = "; ".join(" ".join(f"{name}={size}" for name, size in sizes.items()) for sizes in report["sizes"])
+        print_table(["", *row] for row in output_rows(report))
+    tried = "; ".join(" ".join(f"{name}={n}" for name, n in sizes.items()) for sizes in report["sizes"])
     judged = [f"judged as quantized: {report['min_snr_db']:g} dB or more passes"] if quantized else []
     for line in judged + ([f"sizes tried: {tried}"] if tried else []) + report["failures"]:
-        click.echo(_printable(f"\n  {line}"))
+        click.echo(printable(f"\n  {line}"))
     if found := report["divergence"]:
         print_lines(str(Divergence(found["summary"], [Problem(**place) for place in found["places"]])).splitlines())
 
 
 def _shape(shape: Sequence[int | str | None]) -> str:
-    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    return f"[{', '.join('?' if n is None else str(n) for n in shape)}]"
 
 
 def _label(label: str, colour: str, text: str) -> None:
-    click.echo(f"{click.style(f'{label}:', fg=colour, bold=True)} {_printable(text)}", err=True)
+    click.echo(f"{click.style(f'{label}:', fg=colour, bold=True)} {printable(text)}", err=True)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from users and their files, and must not steer the terminal."""
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -12,6 +12,7 @@ FLOAT_ROUNDING = 1e-11
 FLOAT_TOLERANCE = 1e-9  # cancellation can raise rounding to this, so it counts only where the outputs are no worse
 FLOAT_JUMP = 30
 QUANTIZED_JUMP = 3
+FADING = 1.5  # by which a real error may shrink from step to step, as pooling and residual sums dilute it
 STEADY = 2  # a step that raises the error by less than this is cleared
 
 
@@ -72,7 +73,7 @@ class Blame:
         self.lasting: dict[Step, float] = {}
         for step in reversed(steps):
             onward = 1.0 if step in outputs else max((self.lasting[r] for r in step.readers), default=0.0)
-            self.lasting[step] = min(onward, bounds[step].high) if step in bounds else onward
+            self.lasting[step] = min(FADING * onward, bounds[step].high) if step in bounds else onward
         self.inherited: dict[Step, float] = {}
         self.cleared: set[Step] = set()
         carried: dict[Step, float] = {}
@@ -80,7 +81,7 @@ class Blame:
             carried[step] = self.inherited[step] = max((carried[parent] for parent in step.parents), default=0.0)
             if (one := bounds.get(step)) and self._is_steady(step, one.high):
                 self.cleared.add(step)
-            if one and (one.telling or one.low > carried[step]):
+            if one and ((one.telling and one.high <= STEADY * one.low) or one.low > carried[step]):
                 carried[step] = min(one.low, self.lasting[step] or 1)
 
     def _is_steady(self, step: Step, error: float) -> bool:
@@ -113,12 +114,12 @@ class Blame:
         for step in reversed(self.steps):
             agrees = step in self.cleared and self.inherited[step] <= self.floor and self.is_float
             vouched[step] = agrees or any(vouched[r] and r.size >= step.size for r in step.readers)
-        found, ends = set(jumps), set()
+        found, ends = set(jumps), set()  # the latter agree but for a factor, which only their own fused steps can give
         for step in reversed(self.steps):
-            if step in found and step not in ends:
-                for parent in step.parents:
-                    if parent not in self.cleared and not vouched[parent]:
-                        found.add(parent)
-                        if (one := self.bounds.get(parent)) and one.telling and self._is_steady(parent, one.low):
-                            ends.add(parent)
+            for parent in step.parents if step in found else ():
+                one = self.bounds.get(parent)
+                fits = bool(one and one.telling and self._is_steady(parent, one.low))
+                if not (parent in self.cleared or vouched[parent] or (fits and step in ends)):
+                    found.add(parent)
+                    ends.update([parent] * (fits or step in ends))
         return [step for step in self.steps if step in found]

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch2tfl import reader, runtime
 
 _LAYERS = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED"}
+_BETWEEN = {"RESHAPE", "TRANSPOSE", "PAD", "QUANTIZE", "DEQUANTIZE", "MUL", "BATCH_MATMUL"}  # added after folding
 _NUMBERS = {"float32", "float16", "int8", "uint8", "int16", "int32", "int64", "bool"}
 
 
@@ -71,6 +72,8 @@ def probes_of(graph: reader.Subgraph) -> list[Probe]:
                     Probe(y, module, leaves, scaled and y in before_layer, not is_layer and y in before_layer)
                 )
         varying = [x for x in operator.inputs if x and not x.constant and x.dtype != "int32"]
-        if is_layer or (len(varying) == 1 and before_layer.intersection(operator.outputs)):
+        if is_layer or (
+            operator.name in _BETWEEN and len(varying) == 1 and before_layer.intersection(operator.outputs)
+        ):
             before_layer.update(varying[:1])
     return probes[::-1]

@@ -53,7 +53,7 @@ class OutputReport:
 
 @dataclass(frozen=True)
 class Divergence:
-    """Where the file first departs from its source. The fault is at one of `places`, which is empty if it is not known."""
+    """Where the file first departs from its source. The fault is at one of `places`, if there are any."""
 
     summary: str
     places: list[Problem] = field(default_factory=list)

@@ -1,0 +1,137 @@
+"""The parts of the page."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch2tfl import console
+from torch2tfl.console import Document
+from torch2tfl.errors import Problem
+from torch2tfl.inspection.rejections import judged
+from torch2tfl.page import contents, plot
+from torch2tfl.page.markup import Markup, folded, names, table, tag
+from torch2tfl.reader import File, Tensor
+from torch2tfl.targets.runtimes import RUNTIMES
+
+LARGEST_SHOWN = 12
+
+
+def verdict(title: str, result: Document) -> Markup:
+    report, word = result["verification"], console.verdict_on(result)
+    tone = "good" if word == "verified" else "plain" if result["ok"] else "bad"
+    file = tag("code", result["file"])
+    parts: list[Any] = [tag("h1", title), tag("p", _badge(word, tone), " ", file, f", {console.size(result['bytes'])}")]
+    if report:
+        if found := report["divergence"]:
+            places = names((Problem(**place).place for place in found["places"]), shown=8)
+            parts.append(tag("div", tag("p", found["summary"]), places, class_="fault", id="divergence"))
+        heads, *rows = console.output_rows(report)
+        parts += [table(heads, rows, numbers=range(2, len(heads))) if rows else None]
+        parts += [tag("p", text) for text in report["failures"]]
+    return tag("header", parts, [tag("p", notice, class_="note") for notice in result["notices"]])
+
+
+def errors(report: Document | None) -> Markup:
+    if not (layers := report and report["layers"]):
+        return _section("Error by layer", "The layers were not compared." if report else "The file was not run.")
+    assert report
+    rows = [
+        (i, [tag("code", plot.label(x)), " ", _badge("diverges", "bad") if x["diverges"] else None], plot.decibels(x))
+        for i, x in enumerate(layers, 1)
+    ]
+    return _section(
+        "Error by layer",
+        "Each module's signal-to-noise ratio against PyTorch, in the order of running. Higher is better, and a lasting"
+        " drop is where error comes in. Fused modules show as the last of them.",
+        plot.plot(layers, report["min_snr_db"]),
+        folded(f"All {len(layers)} as a table", table(("", "module", "SNR (dB)"), rows, numbers=(0, 2))),
+    )
+
+
+def sizes(file: File) -> Markup:
+    layers = contents.weights_by_layer(file)
+    taken = {layer: sum(len(x.data or b"") for x in weights) for layer, weights in layers.items()}
+    if not (total := sum(taken.values())):
+        return _section("Size by layer", "The file has no weights.")
+    most = max(taken.values())
+
+    def listed(chosen: Iterable[str]) -> Markup:
+        def row(layer: str) -> Sequence[Any]:
+            largest: Tensor = max(layers[layer], key=lambda x: x.nbytes)
+            bar = tag("div", class_="share", style=f"width:{100 * taken[layer] / most:.1f}%")
+            return tag("code", layer), largest.dtype, console.size(taken[layer]), f"{taken[layer] / total:.1%}", bar
+
+        return table(("layer", "type", "size", "share", ""), map(row, chosen), numbers=(2, 3))
+
+    return _section(
+        "Size by layer",
+        f"Constants take {console.size(total)} of the file's {console.size(file.size)}. The largest come first.",
+        listed(sorted(taken, key=lambda layer: -taken[layer])[:LARGEST_SHOWN]),
+        folded(f"All {len(taken)}, in the order of running", listed(taken)) if len(taken) > LARGEST_SHOWN else None,
+    )
+
+
+def floats(file: File, quantization: Document | None) -> Markup:
+    heading, kept = "What stayed float", quantization["kept"] if quantization else []
+    if not (kept or contents.is_quantized(file)):
+        return _section(heading, "Everything: the file is not quantized.")
+    reasons = {(one["operator"], one["module"]): one["reason"] for one in kept}
+    groups, left = defaultdict(list), contents.left_float(file)
+    for operator, precision in left:
+        layer = contents.layer_of(operator, file)
+        if operator.outputs[0] in file.subgraphs[operator.subgraph].outputs and (operator.name, layer) not in reasons:
+            layer = next((at for name, at in reversed(reasons) if name == operator.name), layer)  # outputs are renamed
+        groups[precision, reasons.get((operator.name, layer), "")].append((operator.label, layer))
+    shown = {entry for group in groups.values() for entry in group}
+    for one in kept:  # also what has more bits than the rest, without being float
+        if (one["operator"], one["module"]) not in shown and not one["precision"].startswith("float"):
+            groups[one["precision"], one["reason"]].append((one["operator"], one["module"]))
+    rows = [
+        (
+            precision,
+            _counted(name for name, _ in group),
+            reason or "-",
+            names(at or contents.TOP_LEVEL for _, at in group),
+        )
+        for (precision, reason), group in groups.items()
+    ]
+    text = f"{len(left)} of {sum(1 for _ in file.operators())} operators compute in float."
+    if not contents.has_integer_activations(file):
+        text = f"All activations, as only weights are quantized. Operators that have float32 weights too: {len(left)}."
+    return _section(heading, text, table(("precision", "operators", "why", "where"), rows) if rows else None)
+
+
+def targets(file: File, verdicts: Sequence[Document]) -> Markup:
+    """The conversion's own verdicts have source lines. The other runtimes are asked now."""
+    found = {one["runtime"]: one | {key: _by_cause(one[key]) for key in ("rejected", "warnings")} for one in verdicts}
+    found |= {runtime.name: judged(runtime, file) for runtime in RUNTIMES if runtime.name not in found}
+    parts: list[Any] = []
+    for one in found.values():
+        count = sum(cause["count"] for cause in one["rejected"])
+        badge = _badge(f"rejects {count}", "bad") if count else _badge("takes every operator", "good")
+        parts.append(tag("h3", one["title"][:1].upper() + one["title"][1:], " ", badge))
+        for key, head in (("rejected", "rejected because"), ("warnings", "may be wrong because")):
+            rows = [(x["operator"] or "-", x["count"], x["hint"], names(x["places"])) for x in one[key]]
+            parts += [table(("operator", "uses", head, "where"), rows, numbers=(1,))] if rows else []
+        if needs := one["needs"]:
+            parts.append(folded(f"Needs an arena of {needs['arena_bytes']} bytes", names(needs["operators"], 100)))
+    return _section("What each target rejects", "Converting with --target rewrites what it can.", parts)
+
+
+def _by_cause(problems: Sequence[Document]) -> list[Document]:
+    causes = defaultdict(list)
+    for problem in problems:
+        causes[problem["operator"], problem["hint"]].append(Problem(**problem).place)
+    return [{"operator": name, "hint": hint, "count": len(at), "places": at} for (name, hint), at in causes.items()]
+
+
+def _counted(operators: Iterable[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(operators).most_common())
+
+
+def _section(heading: str, text: str, *parts: Any) -> Markup:
+    return tag("section", tag("h2", heading), tag("p", text, class_="note"), parts)
+
+
+def _badge(text: str, tone: str) -> Markup:
+    return tag("span", text, class_=f"badge {tone}")
