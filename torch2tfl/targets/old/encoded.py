@@ -31,7 +31,8 @@ def with_old_kernels(graph: Graph, unscaled: dict[int, tuple[Constant, Constant]
             if result := _replacement(node, unscaled):
                 new[id(old.out)] = result
             else:
-                builder.append(node)
+                for value in builder.append(node):
+                    value.node = node  # `without_overwrites` asks what made it
     return replace(graph, nodes=builder.nodes, outputs=[new.get(id(y), y) for y in graph.outputs])
 
 

@@ -12,7 +12,7 @@ _AGAIN = "Convert the model with --min-runtime 2.14."
 
 def _rejections(file: File) -> Iterator[Finding]:
     for operator in file.operators():
-        reasons = (rule(operator) for rule in (_absent, _weights, _dtype, _operands, _rank, _version))
+        reasons = (rule(operator) for rule in (_absent, _weights, _dtype, _operands, _delegated, _rank, _version))
         if reason := next(filter(None, reasons), None):
             yield Finding(operator, reason)
 
@@ -80,6 +80,16 @@ def _operands(operator: Operator) -> str | None:
         return f"2.14's REVERSE_V2 ignores all axes but the first. {_AGAIN}"
     if name == "TOPK_V2" and any(y.dtype == "int64" for y in operator.outputs[1:]):
         return f"2.14's TOPK_V2 returns garbage for int64 indices. {_AGAIN}"
+    return None
+
+
+def _delegated(operator: Operator) -> str | None:
+    """What XNNPACK, which is on by default, takes and gets wrong."""
+    x, y = _input(operator, 0), _input(operator, 1)
+    if not (x and y and x.dtype == "float32"):
+        return None
+    if operator.name == "PRELU" and set(y.shape) == {1} and x.shape[-1:] != (1,):
+        return f"In 2.14, XNNPACK's PRELU returns garbage if one slope serves all channels. {_AGAIN}"
     return None
 
 

@@ -10,8 +10,8 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import rebuild
 from torch2tfl.ops.declare import Op
 from torch2tfl.ops.graph import Node, Value
-from torch2tfl.ops.shaping import casted
-from torch2tfl.ops.sizes import same_shape
+from torch2tfl.ops.shaping import casted, expanded, reshaped
+from torch2tfl.ops.sizes import is_one, same_shape, static
 from torch2tfl.targets import ranks
 from torch2tfl.targets.old import kernels
 from torch2tfl.targets.old.encoded import with_old_kernels
@@ -44,7 +44,16 @@ def _adapted(node: Node) -> Any:
         return ranks.fitted(limited)
     if node.op is tfl.bitwise_and:
         return (_and_by_digits if node.out.dtype == torch.int64 else _and_by_xor)(node.x, node.y)
+    if node.op is tfl.prelu and all(map(is_one, node.y.shape)) and not same_shape(node.x.shape[-1:], node.y.shape[-1:]):
+        return _with_one_slope(node.x, node.y)
     return None
+
+
+def _with_one_slope(x: Value, slope: Value) -> Value:
+    """XNNPACK's PRELU reads a slope for each channel, however many there are."""
+    if x.ndim and static(x.shape[-1]):
+        return tfl.prelu(x, expanded(reshaped(slope, [1]), x.shape[-1:]))
+    return tfl.add(tfl.relu(x), tfl.mul(tfl.minimum(x, 0), slope))
 
 
 def _and_by_xor(x: Value, y: Value) -> Value:
