@@ -6,13 +6,16 @@ Run: python -m benchmarks.memory [MODEL ...] [--mode MODE ...]
 import argparse
 import ctypes
 import gc
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 from torch import nn
 
 import torch2tfl
-from benchmarks.measuring import cost, heading, in_fresh_process, row
+from benchmarks.measuring import cost, heading, row
 from torch2tfl.sources.huggingface import load_huggingface
 from torch2tfl.widening import Widened
 
@@ -38,7 +41,7 @@ def load(name: str) -> tuple[nn.Module, dict[str, torch.Tensor]]:
 
 
 def measure(name: str, mode: str) -> tuple[float, float, float, float]:
-    """MB of the weights as float32 and as they are held, seconds, and MB above the loaded model."""
+    """MB of the weights as float32 and as they are held, CPU seconds, and MB above the loaded model."""
     model, example = load(name)
     held = [x.held() if isinstance(x, Widened) else x.detach() for x in model.parameters()]
     for x in held:
@@ -49,10 +52,12 @@ def measure(name: str, mode: str) -> tuple[float, float, float, float]:
             {key: torch.randn_like(x) if x.is_floating_point() else x.roll(i, -1) for key, x in example.items()}
             for i in range(SAMPLES)
         ]
-    convert = torch2tfl.convert  # imports the converter
+    torch2tfl.convert(nn.Linear(2, 2), torch.ones(1, 2), verify=False)  # torch.export imports much on its first call
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the conversion would reuse, unseen, what loading has freed
-    seconds, peak = cost(lambda: convert(model, kwargs=example, verify=False, **options))
+    start = time.process_time()
+    _, peak = cost(lambda: torch2tfl.convert(model, kwargs=example, verify=False, **options))
+    seconds = time.process_time() - start
     return sum(4 * x.numel() for x in held) / 2**20, sum(x.nbytes for x in held) / 2**20, seconds, peak
 
 
@@ -61,10 +66,13 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--mode", action="append", choices=MODES + CALIBRATED)
     arguments = parser.parse_args()
-    heading("Model", "Mode", "As float32, MB", "Held, MB", "Seconds", "Peak above, MB", "Share of float32")
+    context = multiprocessing.get_context("forkserver")  # a new process for each row, with the imports done once
+    context.set_forkserver_preload(["torch2tfl.api", "torch._dynamo", "transformers.modeling_utils"])
+    heading("Model", "Mode", "As float32, MB", "Held, MB", "CPU seconds", "Peak above, MB", "Share of float32")
     for name in arguments.models:
         for mode in arguments.mode or MODES:
-            size, held, seconds, peak = in_fresh_process(measure, name, mode)
+            with ProcessPoolExecutor(1, context) as pool:
+                size, held, seconds, peak = pool.submit(measure, name, mode).result()
             row(name, mode, round(size), round(held), seconds, round(peak), peak / size)
 
 

@@ -14,7 +14,7 @@ from torch2tfl.ops.graph import Constant, Graph, Origin, Value
 from torch2tfl.ops.sizes import expression, static
 from torch2tfl.serialize.buffers import Slot, append_buffers, fits_flatbuffer
 from torch2tfl.serialize.state import setup_of, with_variables
-from torch2tfl.serialize.steps import Step, steps_of, with_distinct_outputs
+from torch2tfl.serialize.steps import Step, refuse_overlong, steps_of, with_distinct_outputs
 
 SCHEMA_VERSION = 3
 LAST_ONE_BYTE_CODE = 127
@@ -135,6 +135,7 @@ class _Writer:
     def operator(self, step: Step, index: Callable[..., int]) -> int:
         node, op = step.node, step.node.op
         assert op.code is not None
+        refuse_overlong(step)
         label = f"{node.origin.module}/{op.name.strip('_')}".lstrip("/")
         fields = {
             "OpcodeIndex": self.codes.setdefault((op.code, op.version_in_file(node)), len(self.codes)),

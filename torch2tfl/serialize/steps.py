@@ -14,6 +14,8 @@ from torch2tfl.ops.declare import constant
 from torch2tfl.ops.graph import Constant, Graph, Node, Origin, Value
 from torch2tfl.ops.sizes import expression, static, symbols_in
 
+MOST_ELEMENTS = 2**31
+
 
 @dataclass(frozen=True)
 class Step:
@@ -41,6 +43,17 @@ def with_distinct_outputs(graph: Graph, may_pass_inputs: bool) -> Graph:
         taken.add(id(value))
         outputs.append(value)
     return replace(graph, nodes=nodes, outputs=outputs)
+
+
+def refuse_overlong(step: Step) -> None:
+    """Most kernels count elements in 32 bits, and beyond that some, such as DEQUANTIZE, silently compute nothing."""
+    node = step.node
+    by_rows = node.op.name in ("fully_connected", "embedding_lookup") and node.out.encoding is None
+    for x in step.operands:
+        if isinstance(x, Constant) and x.numel() >= MOST_ELEMENTS * (2 if by_rows and x.encoding else 1):
+            hint = "Split it. A dense layer or an embedding may have twice as many with dynamic-int8 or dynamic-int4."
+            summary = f"{x.name or 'a constant'} has {x.numel():,} elements, and LiteRT counts them in 32 bits"
+            raise ConversionError(summary, [node.origin.problem(hint)])
 
 
 def steps_of(graph: Graph) -> list[Step]:
