@@ -5,7 +5,6 @@ An error here is the power of the difference over that of the source's variation
 
 import functools
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ RELATED = 0.6  # unrelated tensors have an error of 1 or more
 WORST = 1e10
 
 Order = tuple[int, ...]
+Candidate = tuple[float, Probe, Order]  # by its distance on the sample
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,12 @@ class Counterparts:
         scored = list(self._scored(want, None if step.rearranges else module))
         if not scored:
             return None
-        _, _, probe, order = min(scored, key=lambda entry: entry[0])
+        _, probe, order = min((plain for plain, _ in scored), key=lambda one: one[0])
         got = self._read(probe)
         error = error_of(got, want.permute(order).reshape(got.shape))
         if step.rearranges or error < 1e-11:
             return Match(probe, error, error)
-        _, _, fitted, order = min(scored, key=lambda entry: entry[1])
+        _, fitted, order = min((best for _, best in scored), key=lambda one: one[0])
         least, overfits = error, False
         if fitted.may_be_scaled or fitted.may_be_affine:
             x = _as_rows(self._read(fitted))
@@ -75,20 +75,23 @@ class Counterparts:
             return Match(probe, error, least, overfits=overfits)
         return Match(probe, error, least, error_of(*(x.flatten().sort()[0] for x in (got, want))))
 
-    def _scored(self, want: Tensor, module: str | None) -> Iterator[tuple[float, float, Probe, Order]]:
-        """Errors on the sample, as it is and fitted. Without a module: of any tensor, but only in this very order."""
+    def _scored(self, want: Tensor, module: str | None) -> Iterator[tuple[Candidate, Candidate]]:
+        """Each tensor as it is, and fitted. Without a module: any tensor, but only in this very order."""
         for shape, group in self._groups.get(want.numel(), {}).items():
             if not (group := [one for one in group if module is None or self.module_of(one[0]) in (module, None)]):
                 continue
             probes, got = [probe for probe, _ in group], torch.stack([sample for _, sample in group])
-            for order in [tuple(range(want.ndim))] if module is None else _orders(want.shape, shape):
-                sample = _tamed(want.permute(order).take(_grid(shape)))
-                plain, scaled, affine = (
-                    (x - sample).square().mean((1, 2)).nan_to_num(math.inf).tolist()
-                    for x in (got, _fit(got, sample, False), _fit(got, sample, True))
-                )
-                for probe, *errors in zip(probes, plain, scaled, affine, strict=True):
-                    yield errors[0], errors[2 if probe.may_be_affine else int(probe.may_be_scaled)], probe, order
+            orders = [tuple(range(want.ndim))] if module is None else _orders(want.shape, shape)
+            samples = _tamed(torch.stack([want.permute(order).take(_grid(shape)) for order in orders]))
+            scale = samples[0].numel() ** -0.5  # samples of different shapes must compare
+            plain = torch.cdist(got.flatten(1), samples.flatten(1)).min(1)
+            for i, probe in enumerate(probes):
+                distance, order = scale * float(plain.values[i]), orders[plain.indices[i]]
+                if module is None or not (probe.may_be_affine or probe.may_be_scaled):
+                    yield (distance, probe, order), (distance, probe, order)
+                    continue
+                fitted = (_fit(got[i], samples, probe.may_be_affine) - samples).flatten(1).norm(dim=1).min(0)
+                yield (distance, probe, order), (scale * float(fitted.values), probe, orders[fitted.indices])
 
 
 def error_of(got: Tensor, want: Tensor) -> float:
