@@ -89,6 +89,52 @@ def test_bitwise_operators_are_exact(old, dtype):
     assert_runs(old, module, args)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.PReLU(1, -0.5),
+        lambda: nn.Conv2d(4, 4, (1, 3), 2, (0, 1)),
+        lambda: nn.Conv2d(4, 4, (1, 3), 2, (0, 1), groups=4),
+        lambda: nn.Conv2d(4, 4, (3, 5), 2, (8, 2), (8, 1)),
+        lambda: nn.Conv2d(4, 4, 1, 2),
+    ],
+)
+def test_what_xnnpack_gets_wrong(old, make):
+    module, args = nn.Sequential(nn.Conv2d(4, 4, 1), make()), (torch.randn(1, 4, 8, 5),)
+    assert_runs(old, module, args)
+    plain = converted(module, args, min_runtime=None)
+    right = torch.allclose(old(plain, args)[0][0][0], module(*args), atol=1e-4)
+    assert right != bool(list(OLD.rejections(read_file(plain._file.path))))
+
+
+def test_nothing_is_selected(old):
+    def function(x):
+        rows = x[x[:, 0, 0] > 0]
+        return rows.permute(2, 0, 1) * 2, (rows > 0).nonzero().sum(0)
+
+    x = torch.randn(6, 3, 4)
+    assert_runs(old, Function(function), (x,), (x - 100,), (x + 100,))
+
+
+def test_no_kernel_overwrites_what_is_still_needed(old):
+    def function(x):
+        y = x.sin() + 1
+        return y * y.reshape(4, 6).softmax(-1).square().sum()
+
+    assert_runs(old, Function(function), (torch.randn(2, 3, 4),), quantize="dynamic-int8")
+
+
+def test_resizing_a_loop_gets_a_warning(old):
+    def function(x):
+        return torch.while_loop(lambda i, y: i < x.shape[0], lambda i, y: (i + 1, y + x * i), (0, x * 2))[1]
+
+    with pytest.warns(UserWarning, match="an interpreter for each size"):
+        model = converted(Function(function), torch.ones(3, 4), dynamic_shapes=(BATCH,))
+    assert old(model, [torch.ones(5, 4)])[0][0][0].tolist() == [[12] * 4] * 5
+    with pytest.raises(Failed):
+        old(model, [torch.ones(3, 4)], [torch.ones(5, 4)])
+
+
 def test_random_graph(old, seed):
     batches = () if seed % 4 else (5, 8, 2, 1)
     source, function, arguments = program(seed, batches=batches)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from tflite import Padding
+
 from torch2tfl.reader import File, Operator, Tensor
 from torch2tfl.targets.limits import Finding, Role, Runtime
 from torch2tfl.targets.old import kernels
@@ -15,6 +17,16 @@ def _rejections(file: File) -> Iterator[Finding]:
         reasons = (rule(operator) for rule in (_absent, _weights, _dtype, _operands, _delegated, _rank, _version))
         if reason := next(filter(None, reasons), None):
             yield Finding(operator, reason)
+
+
+def _warnings(file: File) -> Iterator[Finding]:
+    for operator in file.operators():
+        if operator.name in ("IF", "WHILE") and any(x and x.dynamic for x in operator.inputs):
+            yield Finding(
+                operator,
+                "With XNNPACK, 2.14 may fail to resize an input after a call, if a loop or branch has a dynamic size. "
+                "Make an interpreter for each size.",
+            )
 
 
 def _input(operator: Operator, position: int) -> Tensor | None:
@@ -86,11 +98,25 @@ def _operands(operator: Operator) -> str | None:
 def _delegated(operator: Operator) -> str | None:
     """What XNNPACK, which is on by default, takes and gets wrong."""
     x, y = _input(operator, 0), _input(operator, 1)
-    if not (x and y and x.dtype == "float32"):
+    if not (x and y):
         return None
-    if operator.name == "PRELU" and set(y.shape) == {1} and x.shape[-1:] != (1,):
+    if operator.name.endswith("CONV_2D") and operator.options.get("Padding") == Padding.SAME:
+        hybrid = x.dtype == "float32" and y.quantized
+        if x.dtype != "int16" and not hybrid and _ends_early(operator, x, y):
+            return f"In 2.14, XNNPACK pads this {operator.name} wrongly, as its stride exceeds its window. {_AGAIN}"
+    if operator.name == "PRELU" and x.dtype == "float32" and set(y.shape) == {1} and x.shape[-1:] != (1,):
         return f"In 2.14, XNNPACK's PRELU returns garbage if one slope serves all channels. {_AGAIN}"
     return None
+
+
+def _ends_early(operator: Operator, x: Tensor, filter: Tensor) -> bool:
+    """Whether the last window stops short of the image's edge. A window of one pixel takes another path."""
+    for axis, letter in ((1, "H"), (2, "W")) if x.ndim == filter.ndim == 4 and filter.shape[1:3] != (1, 1) else ():
+        step, gap = (max(operator.options.get(key, 1), 1) for key in (f"Stride{letter}", f"Dilation{letter}Factor"))
+        left = step if axis in x.dynamic else (x.shape[axis] - 1) % step + 1
+        if (filter.shape[axis] - 1) * gap + 1 < left:
+            return True
+    return False
 
 
 def _rank(operator: Operator) -> str | None:
@@ -112,4 +138,4 @@ def _rank(operator: Operator) -> str | None:
     return f"2.14 aborts when {name} broadcasts over more than {limit} axes. Flatten some of them first."
 
 
-OLD = Runtime("cpu-2.14", "TensorFlow Lite 2.14", Role.REQUIRED, _rejections)
+OLD = Runtime("cpu-2.14", "TensorFlow Lite 2.14", Role.REQUIRED, _rejections, _warnings)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import rebuild
 from torch2tfl.ops.declare import Op
 from torch2tfl.ops.graph import Node, Value
+from torch2tfl.ops.layers import window_of
 from torch2tfl.ops.shaping import casted, expanded, reshaped
-from torch2tfl.ops.sizes import is_one, same_shape, static
+from torch2tfl.ops.sizes import ceil_div, greatest, is_one, same_shape, static
 from torch2tfl.targets import ranks
 from torch2tfl.targets.old import kernels
+from torch2tfl.targets.old.empties import without_empty_operands
 from torch2tfl.targets.old.encoded import with_old_kernels
 from torch2tfl.targets.old.limits import OLD
 from torch2tfl.targets.target import Target
@@ -46,7 +49,19 @@ def _adapted(node: Node) -> Any:
         return (_and_by_digits if node.out.dtype == torch.int64 else _and_by_xor)(node.x, node.y)
     if node.op is tfl.prelu and all(map(is_one, node.y.shape)) and not same_shape(node.x.shape[-1:], node.y.shape[-1:]):
         return _with_one_slope(node.x, node.y)
+    if node.op in (tfl.conv_2d, tfl.depthwise_conv_2d) and node.padding == "SAME":
+        return _padded_first(node) if any(map(operator.lt, window_of(node), node.stride)) else None
     return None
+
+
+def _padded_first(node: Node) -> Value:
+    """XNNPACK's "SAME" underflows where the last window ends before the image does."""
+    axes = zip(node.x.shape[1:3], window_of(node), node.stride, strict=True)
+    totals = [0, *(greatest((ceil_div(size, step) - 1) * step + window - size, 0) for size, window, step in axes), 0]
+    if same_shape(totals, [0] * 4):
+        return node.again(padding="VALID")
+    padded = tfl.pad(node.x, before=[n // 2 for n in totals], after=[n - n // 2 for n in totals])
+    return node.again(x=padded, padding="VALID")
 
 
 def _with_one_slope(x: Value, slope: Value) -> Value:
@@ -74,4 +89,4 @@ def _and_by_digits(x: Value, y: Value) -> Value:
     return functools.reduce(lambda high, low: tfl.add(tfl.mul(high, 2**DIGIT), low), reversed(shared))
 
 
-TARGET = Target((OLD,), lambda graph: rebuild(graph, _adapted), with_old_kernels)
+TARGET = Target((OLD,), lambda graph: without_empty_operands(rebuild(graph, _adapted)), with_old_kernels)
