@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 import random
 
+import flatbuffers
 import pytest
 import torch
+from ai_edge_litert import schema_py_generated as schema
 from converting import Function, assert_same
 from micro_interpreter import least_arena, parsed, run
 from torch import nn
@@ -74,13 +76,22 @@ def test_the_arena_is_enough_and_within_a_tenth(name):
     assert 1 <= MICRO.needs(parsed(content)).arena_bytes / least_arena(content, [x]) <= 1.1
 
 
+def test_a_nested_graph_that_is_called_again_keeps_its_memory():
+    model = schema.ModelT.InitFromPackedBuf(content_of(nn.GRU(8, 64), x := torch.randn(20, 8)), 0)
+    model.subgraphs[0].operators *= 3
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    content = bytes(builder.Output())
+    assert 1 <= MICRO.needs(parsed(content)).arena_bytes / least_arena(content, [x]) <= 1.1
+
+
 def test_the_planner_equals_comparing_all_pairs():
     rng = random.Random(0)
     for _ in range(100):
         starts = [rng.randrange(40) for _ in range(rng.randrange(60))]
         buffers = [Buffer(16 * rng.randint(1, 9), at, at + rng.choice([0, 1, 3, 30])) for at in starts]
         placed = []
-        for size, first, last, _ in sorted(buffers[::-1], key=lambda buffer: -buffer.size):
+        for size, first, last, _ in sorted(buffers, key=lambda buffer: buffer.size)[::-1]:
             offset = 0
             for start, end in sorted(span for *span, since, until in placed if since <= last and first <= until):
                 offset = offset if start >= offset + size else max(offset, end)

@@ -5,8 +5,7 @@ file is loaded, the working memory of each kernel's setup and then of the planne
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -100,20 +99,18 @@ def _variables(operators: list[Operator]) -> list[int]:
 
 
 def _buffers(file: File) -> list[Buffer]:
-    first: dict[Tensor, int] = {}
-    last: dict[Tensor, int] = {}
-    scratch: list[Buffer] = []
-    visits: Counter[int] = Counter()
+    spans: dict[Tensor | Operator, tuple[int, int]] = {}
+    again: dict[int, int] = {}  # for each graph that has been visited, the step of its last further call
     now = 0
 
-    def touch(tensors: Sequence[Tensor | None]) -> None:
-        for x in filter(None, tensors):
-            first.setdefault(x, now)
-            last[x] = now
+    def touch(things: Iterable[Tensor | Operator | None]) -> None:
+        for thing in filter(None, things):
+            spans[thing] = spans.get(thing, (now,))[0], now
 
     def visit(index: int) -> Iterator[int]:
         """Yields the nested graphs, whose steps come between an operator's start and its end."""
         nonlocal now
+        again[index] = 0
         touch(file.subgraphs[index].inputs)
         for operator in file.subgraphs[index].operators:
             now += 1
@@ -121,22 +118,31 @@ def _buffers(file: File) -> list[Buffer]:
             for inner in operator.calls:
                 now += 1
                 yield inner
-            touch([*operator.inputs, *operator.outputs])
-            scratch.extend(Buffer(size, now, now) for size in _scratch(operator))
+            touch([operator, *operator.inputs, *operator.outputs])
         touch(file.subgraphs[index].outputs)
 
     stack = [visit(0)] if file.subgraphs else []
     while stack:
         if (inner := next(stack[-1], None)) is None:
             stack.pop()
-        elif 0 <= inner < len(file.subgraphs) and visits[inner] < 8:  # graphs may call each other in a circle
-            visits[inner] += 1
+        elif inner in again:
+            again[inner] = now
+        else:
             stack.append(visit(inner))
-    tensors = [x for graph in file.subgraphs for x in graph.tensors]
-    plan = file.metadata.get("OfflineMemoryAllocation", b"")[12:]
+    for index in reversed(file.callees_first()):
+        for inner in (inner for operator in file.subgraphs[index].operators for inner in operator.calls):
+            again[inner] = max(again.get(inner, 0), again.get(index, 0))
+
+    def span(thing: Tensor | Operator, index: int) -> tuple[int, int]:
+        first, last = spans.get(thing, (now + 1, now + 1))
+        return first, max(last, again.get(index, 0))
+
+    tensors = [(x, index) for index, graph in enumerate(file.subgraphs) for x in graph.tensors]
+    plan = file.metadata.get("OfflineMemoryAllocation", b"")[12:]  # after a header, an address for each tensor
     offsets = np.frombuffer(plan, "<i4").tolist() if len(plan) == 4 * len(tensors) else [-1] * len(tensors)
-    return [
-        Buffer(x.nbytes, first.get(x, now + 1), last.get(x, now + 1), offset)
-        for x, offset in zip(tensors, offsets, strict=True)
+    buffers = [
+        Buffer(x.nbytes, *span(x, index), offset)
+        for (x, index), offset in zip(tensors, offsets, strict=True)
         if not (x.constant or x.variable or x.dtype in ("resource", "string")) and x.nbytes > 0
-    ] + scratch
+    ]
+    return buffers + [Buffer(size, *span(one, one.subgraph)) for one in file.operators() for size in _scratch(one)]

@@ -35,7 +35,7 @@ def _saturated(x: Constant) -> Constant:
 
 
 def _narrowed(graph: Graph, constants: dict[Any, Any]) -> Graph:
-    new = constants | {x: _like(x) for x in graph.inputs}
+    new: dict[Any, Any] = constants | {x: _like(x) for x in graph.inputs}
     with Builder() as builder:
         for node in graph.nodes:
             builder.origin = node.origin

@@ -26,7 +26,7 @@ def planned_bytes(buffers: Sequence[Buffer]) -> int:
     always: dict[int, Spans] = defaultdict(list)  # by tree node: what is taken at all of its steps
     ever: dict[int, Spans] = defaultdict(list)  # and what it and those below it have taken at any
     top = 0
-    for size, first, last, offset in sorted(buffers[::-1], key=lambda b: (b.offset < 0, -aligned(b.size))):
+    for size, first, last, offset in sorted(buffers, key=lambda b: (b.offset >= 0, aligned(b.size)))[::-1]:
         size, parts = aligned(size), list(_covering(leaves + first, leaves + last + 1))
         if offset < 0:
             above = {leaf >> up for leaf in (leaves + first, leaves + last) for up in range(1, leaves.bit_length())}

@@ -62,15 +62,7 @@ def _within_rank(node: Node, kernel: Kernel | None) -> Value | None:
         return reshaped(tfl.gather(rows, reshaped(node.index, [math.prod(node.index.shape)]), axis=1), node.out.shape)
     if node.op in (tfl.arg_max, tfl.arg_min):
         return reshaped(node.again(reshaped(node.x, _around(node.x, node.axis)), axis=1), node.out.shape)
-    if node.op is tfl.transpose and node.x.ndim <= node.op.max_rank:  # with one more axis, it is taken apart
-        perm = [0, *(axis + 1 for axis in node.perm)]
-        return reshaped(tfl.transpose(reshaped(node.x, (1, *node.x.shape)), perm=perm), node.out.shape)
-    if node.op is not tfl.transpose:
-        stricter = copy.copy(node.op)
-        stricter.max_rank, stricter.emit = limit, node.op.emit  # type: ignore[method-assign]
-        outputs, node = node.outputs, Node(stricter, node.inputs, node.attrs, node.origin)
-        node.outputs = outputs
-    return ranks.fitted(node)
+    return ranks.fitted(node, limit)
 
 
 def _around(x: Value, axis: int) -> list[int]:
