@@ -14,6 +14,7 @@ from test_quantized_operators import CASES, CLAIMS, LAYERS, NEED_A_DYNAMIC_SIZE
 from torch import nn
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
+from torchvision.ops import nms
 
 import torch2tfl
 from torch2tfl.ops import tfl
@@ -114,6 +115,15 @@ def test_nothing_is_selected(old):
 
     x = torch.randn(6, 3, 4)
     assert_runs(old, Function(function), (x,), (x - 100,), (x + 100,))
+
+
+def test_no_box_is_left_to_suppress(old):
+    def function(corners, scores):
+        boxes, good = torch.cat([corners, corners + 0.5], 1), scores > 0.5
+        return torch.cat([nms(boxes[good], scores[good], 0.3), torch.tensor([-1])])
+
+    corners, scores = torch.rand(20, 2), torch.rand(20)
+    assert_runs(old, Function(function), (corners, scores), (corners, scores / 2))
 
 
 def test_no_kernel_overwrites_what_is_still_needed(old):
