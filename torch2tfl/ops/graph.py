@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torch2tfl.errors import Problem
+from torch2tfl.ops.heap import note_reading
 from torch2tfl.ops.lazy import torch
 from torch2tfl.ops.sizes import Shape, Size, symbols_in
 
@@ -167,6 +168,7 @@ class Reader:
 
     def __call__(self, x: Constant, box: Box) -> torch.Tensor:
         if x.stored is not None:
+            note_reading(math.prod(sizes_of(box)))
             return x.stored[box].to(x.dtype)
         return x.part(box, self) if x.part else self.whole(x)[box]
 
