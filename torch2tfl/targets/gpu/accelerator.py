@@ -126,10 +126,10 @@ def _particular(operator: Operator) -> str | None:
     name, inputs, result = operator.name, given(operator), operator.outputs[0]
     first, second = inputs[0], inputs[min(1, len(inputs) - 1)]
     if any(x.blockwise for x in inputs):
-        return "Blockwise int4 weights crash it, unless the app turns on constant_tensor_sharing. Use dynamic-int8."
+        return "Blockwise int4 weights crash it. Use dynamic-int8 or fp16."
     tensors = [x for x in inputs if not is_fixed(x)]
     if name in (BINARY | SELECTS | {"BATCH_MATMUL"}) - {"ADD", "MUL"} and len(set(tensors)) < len(tensors):
-        return "It cannot read one tensor twice here, as a test for NaN does. It would find no NaN anyway."
+        return "It cannot read one tensor twice here."
     if name in BINARY and len(tensors) == 2 and first.ndim != second.ndim and not (first.ndim and second.ndim):
         return "It cannot broadcast a computed tensor without axes."
     if name in SELECTS and _misplaces_condition(first, result):

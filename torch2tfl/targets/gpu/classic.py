@@ -1,9 +1,8 @@
 """What the classic GPU delegate takes, as its source reads. No test here can run it."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from torch2tfl.reader import File, Operator, Tensor
+from torch2tfl.reader import File, Operator
 from torch2tfl.targets.gpu import accelerator, operands
 from torch2tfl.targets.gpu.operands import BINARY, COMPARISONS, PADS, SELECTS, UNARY, given, is_fixed, names
 from torch2tfl.targets.limits import Finding
@@ -24,10 +23,7 @@ _CASTS |= {(source, result) for source in ("float32", "int32") for result in ("f
 
 
 def rejections(file: File) -> Iterator[Finding]:
-    readers: dict[Tensor, list[Operator]] = defaultdict(list)
-    for operator in file.operators():
-        for x in set(given(operator)):
-            readers[x].append(operator)
+    readers = operands.readers(file)
     for operator in operands.operators(file):
         reason = accelerator.common_rejection(operator, VERSIONS)
         if reason := reason or _dtypes(operator) or _particular(operator, readers[operator.outputs[0]]):

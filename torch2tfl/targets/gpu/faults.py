@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from tflite import ActivationFunctionType as Activation
 
 from torch2tfl.reader import File, Operator, Tensor
 from torch2tfl.targets.gpu import accelerator, operands
 from torch2tfl.targets.gpu.operands import BINARY, LAYERS, MOVES, PADS, SELECTS, data_of, given, is_fixed, number, size
+from torch2tfl.targets.gpu.overflow import LARGEST
 from torch2tfl.targets.limits import Finding
 
 LANES = 4  # channels are stored, and padded, in fours
@@ -17,6 +19,9 @@ FEW_ROWS = 8  # up to these, a linear layer keeps its weights in a buffer and no
 SPOILERS = ("DIV", "FLOOR_MOD", "LOG", "POW", "RSQRT")  # they make infinity or NaN of the zeros in unused lanes
 _SLOTS = ("", "B", "BC", "BWC", "BHWC")  # what the axes of a tensor stand for, by their number
 _PRODUCTS = (LAYERS - {"DEPTHWISE_CONV_2D"}) | {"BATCH_MATMUL"}
+_WINDOWS = ("AVERAGE_POOL_2D", "MAX_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D")
+_FUSED, _RECTIFIERS = "FusedActivationFunction", ("RELU", "RELU6", Activation.RELU, Activation.RELU6)
+_UNFUSED = (None, "NONE", Activation.NONE)
 _MASK_CARRIERS = MOVES | SELECTS | {"ADD", "SUB", "MUL", "DIV", "MINIMUM", "PADV2"}
 
 
@@ -36,9 +41,10 @@ def survives_float32(value: float) -> bool:
 
 def warnings(file: File) -> Iterator[Finding]:
     spoilt, masked = set[Tensor](), set[Tensor]()
-    for operator in operands.operators(file):
-        if not operands.is_complete(operator):
-            continue
+    complete = list(filter(operands.is_complete, operands.operators(file)))
+    makers, readers = {operator.outputs[0]: operator for operator in complete}, operands.readers(file)
+    outputs = {y for graph in file.subgraphs for y in graph.outputs}
+    for operator in complete:
         name, inputs, result = operator.name, given(operator), operator.outputs[0]
         alike = [x for x in inputs if x.shape[-1:] == result.shape[-1:] and _last(x) % LANES]
         spoils = name in SPOILERS and inputs[0 if name == "POW" else -1] in alike
@@ -52,8 +58,43 @@ def warnings(file: File) -> Iterator[Finding]:
             yield Finding(operator, f"It gives NaN here, as a quotient's channels are no multiple of {LANES}.")
         elif name == "SOFTMAX" and inputs[0] in masked:
             yield Finding(operator, "It gives NaN for a row that starts with -inf. Mask with a finite number.")
+        elif name in ("PAD", "PADV2") and len(readers[result]) == 1 and _merges(operator, readers[result][0]):
+            if result in outputs or _is_harmed(operator, readers[result][0], makers.get(inputs[0])):
+                yield Finding(operator, "It merges this padding into the next operator, and loses its value there.")
+        elif len(readers[result]) == 1 and _is_lost(operator, readers[result][0], result in outputs):
+            yield Finding(operator, "It merges this operator with the next, and loses an output or channels.")
         elif reason := _elementwise(operator) or _layer(operator) or _along_an_axis(operator):
             yield Finding(operator, reason)
+
+
+def _is_lost(first: Operator, second: Operator, is_output: bool) -> bool:
+    """A constant factor or term for each channel goes into the weights of the layer before or after it."""
+    layer, affine = (first, second) if first.name in LAYERS else (second, first)
+    if layer.name not in LAYERS or affine.name not in ("ADD", "MUL") or first.options.get(_FUSED) not in _UNFUSED:
+        return False
+    if not (operands.is_complete(layer) and operands.is_complete(affine)):
+        return False
+    x, fixed = sorted(given(affine)[:2], key=is_fixed)
+    if not is_fixed(fixed) or size(fixed) != _last(fixed) or (layer is second and layer.name != "CONV_2D"):
+        return False
+    grouped = layer is second and affine.name == "MUL" and _last(given(layer)[1]) < _last(fixed)
+    return is_output or grouped or _last(x) < _last(fixed)
+
+
+def _merges(pad: Operator, reader: Operator) -> bool:
+    axes = [old != new for old, new in zip(data_of(pad).shape, pad.outputs[0].shape, strict=False)]
+    if reader.name == "ADD":
+        return axes == [False, False, False, True] and not any(map(is_fixed, given(reader)))
+    return reader.name in _WINDOWS and axes[::3] == [False, False]
+
+
+def _is_harmed(pad: Operator, reader: Operator, maker: Operator | None) -> bool:
+    value = (len(given(pad)) > 2 and number(given(pad)[2])) or 0
+    if reader.name == "MAX_POOL_2D":
+        rectifier = maker and (maker.name if maker.name.startswith("RELU") else maker.options.get(_FUSED))
+        return value > (0 if rectifier in _RECTIFIERS else -LARGEST)
+    broadcasts = reader.name == "ADD" and len({x.shape for x in given(reader)}) > 1
+    return bool(value) or broadcasts or reader.name == "AVERAGE_POOL_2D"
 
 
 def _last(x: Tensor) -> int:

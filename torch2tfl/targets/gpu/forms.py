@@ -9,7 +9,7 @@ from torch2tfl.ops.shaping import casted, expanded, reshaped
 from torch2tfl.ops.sizes import static
 from torch2tfl.passes.bounds import bounds, limits, within
 from torch2tfl.targets.gpu.faults import LANES
-from torch2tfl.targets.gpu.rules import Rules, as_width, joined, part, resized
+from torch2tfl.targets.gpu.rules import Rules, joined, part, resized
 
 FORMS = Rules()
 _WRAPPING = (torch.uint8, torch.int8, torch.int16)
@@ -39,6 +39,9 @@ def sloped(node: Node) -> Value | None:
 def signed_power(node: Node) -> Value | None:
     """The accelerator drops the sign of the base."""
     fixed = isinstance(node.y, Constant)
+    if fixed and node.y.numel() == 1 and (exponent := node.y.tensor().item()) % 2 == 1:
+        power = tfl.mul(tfl.pow(node.x, abs(exponent) - 1), node.x)
+        return reshaped(power if exponent > 0 else tfl.div(1.0, power), node.out.shape)
     if bounds(node.x)[0] >= 0 or (fixed and not (node.y.tensor() % 2 == 1).any()):
         return None
     minus = constant(-1.0, torch.float32)
@@ -46,13 +49,16 @@ def signed_power(node: Node) -> Value | None:
     return tfl.mul(tfl.abs(node.again()), sign)
 
 
-@FORMS(tfl.arg_max, tfl.arg_min, once=True)
-def position_along_the_width(node: Node) -> Value:
-    """Along the channels, ARG_MAX may pick the zeros that they are padded with."""
-    x = node.x
-    if node.op is tfl.arg_min:
-        x = tfl.neg(x) if x.dtype.is_floating_point else tfl.sub(-1, x)
-    return reshaped(tfl.arg_max(as_width(x, node.axis), axis=2), node.out.shape)
+@FORMS(tfl.arg_max, tfl.arg_min)
+def least_position(node: Node) -> Value | None:
+    """ARG_MAX may pick any of equal elements, or the zeros that channels are padded with."""
+    x, axes, length = node.x, [node.axis], node.x.shape[node.axis]
+    if not static(length):
+        return None
+    extreme, misses = (tfl.reduce_max, tfl.less) if node.op is tfl.arg_max else (tfl.reduce_min, tfl.greater)
+    positions = Constant.of(torch.arange(length, dtype=torch.int32).view(resized([1] * x.ndim, node.axis, length)))
+    penalty = tfl.select(misses(x, extreme(x, axes=axes)), constant(1 << length.bit_length(), torch.int32), 0)
+    return tfl.reduce_min(tfl.add(penalty, positions), axes=axes, keep_dims=False)
 
 
 @FORMS(tfl.topk)
@@ -90,11 +96,14 @@ def wrapping_cast(node: Node) -> Value | None:
 
 @FORMS()
 def distinct_operands(node: Node) -> Value | None:
-    """Only ADD and MUL may read a tensor twice. A test for NaN is left to the CPU, as the GPU would find none."""
+    """Only ADD and MUL may read a tensor twice. NOT_EQUAL is false for NaN there, like every other comparison."""
     if node.op is tfl.select and node.x is node.y:
         return expanded(node.x, node.out.shape)
     if node.op.layout is not Layout.ELEMENTWISE or len(node.inputs) != 2 or node.x is not node.y:
         return None
-    if node.op in (tfl.add, tfl.mul, tfl.equal, tfl.not_equal) or node.x.dtype == torch.bool:
+    if node.op in (tfl.add, tfl.mul) or node.x.dtype == torch.bool:
         return None
+    if node.op in (tfl.equal, tfl.not_equal) and node.x.dtype.is_floating_point:
+        is_number = tfl.greater_equal(node.x, -torch.inf)
+        return is_number if node.op is tfl.equal else tfl.logical_not(is_number)
     return node.again(y=tfl.mul(node.x, 1))

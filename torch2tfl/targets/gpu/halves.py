@@ -1,5 +1,6 @@
 """Forms of masks and norms that survive float16, whose largest number is 65504."""
 
+import functools
 import math
 
 from torch2tfl.ops import tfl
@@ -10,29 +11,32 @@ from torch2tfl.targets.gpu.rules import Rules
 ABSORBING = -1e9  # a score that is added to this, or to less, leaves no trace in float32
 SQUARED_SAFELY = 16  # what a norm's data is scaled down to
 FARTHEST = 24  # nodes between a mask and its softmax
-_CARRIERS = (tfl.add, tfl.sub, tfl.mul, tfl.div, tfl.select, tfl.minimum, tfl.padv2)
-_NORMS, _MASKS = Rules(), Rules()
+_CARRIERS = (tfl.add, tfl.sub, tfl.mul, tfl.div, tfl.select, tfl.minimum, tfl.padv2, tfl.neg)
+_HALVES = Rules()
 
 
 def for_float16(graph: Graph) -> Graph:
-    # A model that looks for NaN may count on that of a row which is masked whole.
     seeks_nan = any(node.op in (tfl.equal, tfl.not_equal) and node.x is node.y for node in graph.walk())
-    graph = _NORMS.apply(graph)
-    return graph if seeks_nan else _MASKS.apply(graph)
+    softmaxes = Rules()
+    softmaxes(tfl.softmax, once=True)(functools.partial(_of_finite_scores, keep_nan=seeks_nan))
+    return softmaxes.apply(_HALVES.apply(graph))
 
 
-@_MASKS(tfl.softmax, once=True)
-def finite_scores(node: Node) -> Value | None:
+def _of_finite_scores(node: Node, keep_nan: bool) -> Value | None:
     """The accelerator's running maximum gives NaN for a row that starts with -inf, as any mask is in float16.
 
     A floor would merge two depths of masks in a row that is masked whole. With several, it follows the row's maximum.
+    A row of -inf comes out uniform, as on the builtin kernels, unless the model may be looking for its NaN.
     """
-    depths = _depths(node.x, FARTHEST, set())
-    if not depths:
+    if not (depths := _depths(node.x, FARTHEST, set())):
         return None
-    level = len(depths) == 1 and depths[0] <= ABSORBING
-    x = node.x if level else tfl.sub(node.x, tfl.reduce_max(node.x, axes=[node.x.ndim - 1]))
-    return tfl.softmax(tfl.maximum(x, -LARGEST))
+    x, top = node.x, tfl.reduce_max(node.x, axes=[node.x.ndim - 1])
+    if len(depths) > 1 or not depths[0] <= ABSORBING:
+        x = tfl.select(tfl.equal(x, top), 0.0, tfl.sub(x, top))
+    weights = tfl.softmax(tfl.maximum(x, -LARGEST))
+    if not keep_nan or all(map(math.isfinite, depths)):
+        return weights
+    return tfl.select(tfl.greater(top, -math.inf), weights, math.nan)
 
 
 def _depths(x: Value, reach: int, seen: set[int]) -> list[float]:
@@ -41,7 +45,7 @@ def _depths(x: Value, reach: int, seen: set[int]) -> list[float]:
         return []
     seen.add(id(x))
     if isinstance(x, Constant):
-        values = x.tensor()
+        values = -x.tensor().abs()  # it may yet be subtracted
         return values[values < -LARGEST].unique().tolist()
     if x.node is None or x.node.op is tfl.log:
         return [math.nan]
@@ -50,16 +54,16 @@ def _depths(x: Value, reach: int, seen: set[int]) -> list[float]:
     return [depth for operand in x.node.inputs for depth in _depths(operand, reach - 1, seen)]
 
 
-@_MASKS(tfl.mul, once=True)
+@_HALVES(tfl.mul, once=True)
 def mask_by_selecting(node: Node) -> Value | None:
     """In float16, (1 - mask) * -1e9 is 0 * -inf."""
     for x, depth in (node.inputs, node.inputs[::-1]):
-        if -math.inf < _number(depth) < -LARGEST and x.dtype.is_floating_point:
+        if LARGEST < abs(_number(depth)) < math.inf and x.dtype.is_floating_point:
             return tfl.select(tfl.equal(x, 0.0), 0.0, node.again())
     return None
 
 
-@_NORMS(tfl.rsqrt, once=True)
+@_HALVES(tfl.rsqrt, once=True)
 def root_of_scaled_squares(node: Node) -> Value | None:
     """Squares overflow from 256 on. With s from the largest element, 1 / rms(x) is 1 / rms(x / s) / s."""
     total = node.x.made_by(tfl.add)

@@ -12,7 +12,7 @@ from torch2tfl.ops.shaping import expanded, reshaped
 from torch2tfl.ops.sizes import is_one, numel, same, same_shape, static
 from torch2tfl.targets.gpu.axes import AXES
 from torch2tfl.targets.gpu.faults import LANES, SPOILERS, is_printable, survives_float32
-from torch2tfl.targets.gpu.rules import as_width, joined, resized
+from torch2tfl.targets.gpu.rules import joined, resized
 
 LARGEST_FOLDED = 2**24  # elements
 FARTHEST = 16  # nodes that spoilt lanes are traced back over
@@ -68,6 +68,9 @@ def constant_beside_a_tensor(node: Node) -> Value | None:
             continue
         if fixed.ndim and fixed.shape[0] > 1 and is_one(x.shape[0]):
             return node.again(**{other: expanded(x, resized(x.shape, 0, fixed.shape[0]))})
+        row = fixed.ndim and fixed.numel() == fixed.shape[3] > 1
+        if row and is_one(x.shape[3]) and node.op in (tfl.add, tfl.mul):  # merged into a layer, it would not widen
+            return node.again(**{other: expanded(x, resized(x.shape, 3, fixed.shape[3]))})
         misread = not fixed.ndim and (
             (node.op is tfl.pow and name == "x")
             or (x.dtype == torch.int32 and not survives_float32(fixed.tensor().item()))
@@ -108,7 +111,11 @@ def mirror_by_gathering(node: Node) -> Value | None:
 
 @AXES(tfl.cumsum)
 def running_total_beyond_the_batch(node: Node) -> Value | None:
-    return reshaped(node.again(as_width(node.x, 0), axis=2), node.out.shape) if node.axis == 0 else None
+    if node.axis:
+        return None
+    return reshaped(
+        node.again(reshaped(node.x, (1, 1, node.x.shape[0], numel(node.x.shape[1:]))), axis=2), node.out.shape
+    )
 
 
 @AXES(tfl.depth_to_space, tfl.space_to_depth)

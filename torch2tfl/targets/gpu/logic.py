@@ -55,9 +55,10 @@ def in_floats(graph: Graph) -> Graph:
 
 def with_own_comparisons(graph: Graph) -> Graph:
     """A comparison for each SELECT. This changes the nodes, and any later sweep would undo it."""
+    tests = {node.out: node for node in graph.nodes if node.op in COMPARISONS}
     nodes, taken = [], set[Value]()
     for node in graph.nodes:
-        if node.op is tfl.select and (test := node.condition.made_by(*COMPARISONS)):
+        if node.op is tfl.select and (test := tests.get(node.condition)):
             if test.out in taken:
                 nodes.append(Node(test.op, test.inputs, test.attrs, test.origin))
                 node.inputs[0] = Value(test.out.shape, torch.bool, nodes[-1])

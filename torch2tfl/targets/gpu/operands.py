@@ -1,6 +1,7 @@
 """What the GPU runtimes see of a file's operators. Nothing here loads torch."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -39,6 +40,14 @@ def operators(file: File) -> Iterator[Operator]:
                 halves[operator.outputs[0]] = stored
             else:
                 yield replace(operator, inputs=[halves.get(x, x) for x in operator.inputs])
+
+
+def readers(file: File) -> dict[Tensor, list[Operator]]:
+    found = defaultdict(list)
+    for operator in file.operators():
+        for x in set(given(operator)):
+            found[x].append(operator)
+    return found
 
 
 def is_complete(operator: Operator) -> bool:

@@ -1,11 +1,12 @@
 """The steps that make a graph suit the GPU, in order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from torch2tfl.errors import Problem
-from torch2tfl.ops.graph import Graph
+from torch2tfl.ops.graph import Graph, Node
 from torch2tfl.targets.gpu import indexing, kernels, layers  # noqa: F401 - importing a module registers its rules
 from torch2tfl.targets.gpu.axes import AXES
 from torch2tfl.targets.gpu.forms import FORMS
@@ -14,6 +15,7 @@ from torch2tfl.targets.gpu.integers import doubts, narrowed
 from torch2tfl.targets.gpu.limits import ACCELERATOR, CLASSIC
 from torch2tfl.targets.gpu.logic import in_floats, with_own_comparisons
 from torch2tfl.targets.gpu.loops import unrolled
+from torch2tfl.targets.gpu.merging import kept_apart
 from torch2tfl.targets.gpu.watching import overflows
 from torch2tfl.targets.gpu.weights import with_readable_weights
 from torch2tfl.targets.target import Target
@@ -21,11 +23,22 @@ from torch2tfl.targets.target import Target
 
 def adapt(graph: Graph) -> Graph:
     graph = for_float16(narrowed(unrolled(graph)))
-    return AXES.apply(in_floats(FORMS.apply(layers.with_tied_tables_split(graph))))
+    graph = in_floats(FORMS.apply(layers.with_tied_tables_split(graph)))
+    return kept_apart(AXES.apply(graph))
 
 
 def finish(graph: Graph) -> Graph:
-    return with_own_comparisons(with_readable_weights(graph))
+    return with_own_comparisons(with_readable_weights(_with_own_nodes(graph)))
+
+
+def _with_own_nodes(graph: Graph) -> Graph:
+    """The last steps change nodes, and `watch` has yet to run those of the float graph."""
+    nodes = []
+    for node in graph.nodes:
+        inner = {name: _with_own_nodes(body) for name, body in node.subgraphs().items()}
+        nodes.append(Node(node.op, node.inputs, node.attrs | inner, node.origin))
+        nodes[-1].outputs = node.outputs
+    return replace(graph, nodes=nodes)
 
 
 def watch(graph: Graph, inputs: Sequence[Tensor]) -> list[Problem]:

@@ -7,8 +7,7 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import Rewrite, rebuild
 from torch2tfl.ops.declare import OPS, Op
 from torch2tfl.ops.graph import Graph, Node, Value
-from torch2tfl.ops.shaping import reshaped
-from torch2tfl.ops.sizes import Size, numel, same
+from torch2tfl.ops.sizes import Size, same
 
 COMPARISONS = (tfl.equal, tfl.not_equal, tfl.less, tfl.less_equal, tfl.greater, tfl.greater_equal)
 
@@ -61,11 +60,6 @@ def pieces(x: Value, axis: int, most: int) -> list[Value]:
 
 def joined(parts: Sequence[Value], axis: int) -> Value:
     return parts[0] if len(parts) == 1 else tfl.concatenation(list(parts), axis=axis)
-
-
-def as_width(x: Value, axis: int) -> Value:
-    """With this axis as axis 2 of four, which has none of the faults of the batch and the channels."""
-    return reshaped(x, (1, numel(x.shape[:axis]), x.shape[axis], numel(x.shape[axis + 1 :])))
 
 
 def activated(x: Value, activation: str) -> Value:

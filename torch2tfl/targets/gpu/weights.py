@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from torch2tfl.ops import quantized, tfl
-from torch2tfl.ops.declare import Layout, Op
+from torch2tfl.ops.declare import Layout
 from torch2tfl.ops.graph import Constant, Graph, Node, Value
 
 _LAYERS = (tfl.fully_connected, tfl.conv_2d, tfl.depthwise_conv_2d, tfl.transpose_conv)
@@ -14,23 +14,21 @@ _LAYERS = (tfl.fully_connected, tfl.conv_2d, tfl.depthwise_conv_2d, tfl.transpos
 def with_readable_weights(graph: Graph) -> Graph:
     """This changes the nodes, as a sweep would lose the encodings."""
     nodes: list[Node] = []
-    halves: dict[Constant, Constant] = {}
+    halves: dict[Value, Constant] = {}  # by the results of their DEQUANTIZE
     for node in graph.nodes:
-        if node.op is quantized.dequantize and isinstance(node.x, Constant) and node.x.dtype == torch.int8:
-            if not isinstance(node.x.encoding.scale, Constant):
-                node.inputs = [halves.setdefault(node.x, _as_half(node.x))]
-        elif node.op is tfl.gather and (table := _stored_half(node.x)):
-            nodes.append(_node(tfl.gather, [table, node.index], node, torch.float16))
+        if node.op is quantized.dequantize and isinstance(node.x, Constant):
+            if node.x.dtype == torch.int8 and not isinstance(node.x.encoding.scale, Constant):
+                node.inputs = [_as_half(node.x)]
+            if node.x.dtype == torch.float16:
+                halves[node.out] = node.x
+        elif node.op is tfl.gather and node.x in halves:
+            nodes.append(Node(tfl.gather, [halves[node.x], node.index], node.attrs, node.origin))
+            nodes[-1].outputs = [Value(node.out.shape, torch.float16, nodes[-1])]
             node.op, node.inputs, node.attrs = tfl.cast, [nodes[-1].out], {"dtype": torch.float32}
         elif node.op not in _LAYERS and (node.op.layout is not Layout.ELEMENTWISE or node.op is tfl.select):
-            node.inputs = [_widened(half) if (half := _stored_half(x)) else x for x in node.inputs]
+            node.inputs = [_widened(halves[x]) if x in halves else x for x in node.inputs]
         nodes.append(node)
     return replace(graph, nodes=nodes).pruned()
-
-
-def _stored_half(x: Value | None) -> Constant | None:
-    source = x and x.made_by(quantized.dequantize)
-    return source.x if source and isinstance(source.x, Constant) and source.x.dtype == torch.float16 else None
 
 
 def _as_half(weights: Constant) -> Constant:
@@ -46,9 +44,3 @@ def _as_half(weights: Constant) -> Constant:
 
 def _widened(half: Constant) -> Constant:
     return Constant.derived(half.shape, torch.float32, lambda: half.tensor().float(), [half])
-
-
-def _node(op: Op, inputs: list[Value], like: Node, dtype: torch.dtype) -> Node:
-    node = Node(op, inputs, like.attrs, like.origin)
-    node.outputs = [Value(like.out.shape, dtype, node)]
-    return node

@@ -1,0 +1,52 @@
+"""Keeping the accelerator from merging neighbours where that changes the result.
+
+It merges a padding, or a constant factor or term, into a layer or a pool. On the way it forgets the padding's value,
+a layer's groups, and that the tensor between them may be an output. It merges nothing across a subtraction of zero.
+"""
+
+from dataclasses import replace
+
+from torch2tfl.ops import tfl
+from torch2tfl.ops.builder import Builder, rebuild
+from torch2tfl.ops.graph import Constant, Graph, Node, Value
+from torch2tfl.ops.sizes import same
+
+_POOLS = (tfl.average_pool_2d, tfl.max_pool_2d)
+
+
+def kept_apart(graph: Graph) -> Graph:
+    graph = rebuild(graph, _apart)
+    read, outputs = {x for node in graph.nodes for x in node.inputs}, list(graph.outputs)
+    with Builder() as after:
+        for position, y in enumerate(outputs):
+            if y.node and y in read and y.dtype.is_floating_point:
+                after.origin = y.node.origin
+                outputs[position] = _fenced(y)
+    return replace(graph, nodes=graph.nodes + after.nodes, outputs=outputs)
+
+
+def _fenced(x: Value) -> Value:
+    return tfl.sub(x, 0.0)
+
+
+def _apart(node: Node) -> Value | None:
+    if node.op in (*_POOLS, tfl.conv_2d, tfl.depthwise_conv_2d):
+        padded = _is_padded(node.x) if node.op in _POOLS else node.x.made_by(tfl.padv2)
+        grouped = node.op is tfl.conv_2d and not same(node.x.shape[3], node.filter.shape[3])
+        scaled = grouped and (node.x.made_by(tfl.mul, tfl.add) or _is_padded(node.x))  # the padding merges first
+        return node.again(x=_fenced(node.x)) if padded or scaled else None
+    if node.op is tfl.add and any(map(_has_padded_channels, node.inputs)):
+        return node.again(*(_fenced(x) if _has_padded_channels(x) else x for x in node.inputs))
+    return None
+
+
+def _is_padded(x: Value) -> bool:
+    """It takes a concatenation with zeros for a padding too."""
+    if not x.dtype.is_floating_point:
+        return False
+    pair = x.node.parts if x.node and x.node.op is tfl.concatenation and len(x.node.parts) == 2 else ()
+    return bool(x.made_by(tfl.pad, tfl.padv2)) or any(isinstance(y, Constant) and not y.tensor().any() for y in pair)
+
+
+def _has_padded_channels(x: Value) -> bool:
+    return bool(x.node and _is_padded(x) and not same(x.node.inputs[0].shape[-1], x.shape[-1]))
