@@ -124,6 +124,13 @@ def test_changed_weights(kind, mode):
             assert {path} <= set(blamed(report)) <= {path} | fused, str(report)
 
 
+@pytest.mark.parametrize("mode", ["fp16", "dynamic-int4", "int16x8"])
+def test_the_other_modes(mode):
+    module, samples = made(Transformer)
+    file = file_of(module, *samples[0], quantize=mode, calibration=samples if mode == "int16x8" else None)
+    assert blamed(torch2tfl.verify(changed(module, "blocks.0.down", shuffled), file, samples[0])) == ["blocks.0.down"]
+
+
 @pytest.fixture(scope="module")
 def cnn():
     module, samples = made(Cnn)

@@ -57,8 +57,8 @@ def plot(layers: Sequence[Document], bar: float | None) -> Markup:
             parts.append(tag("text", _short(label(layer)), x=f"{x}%", y=TOP - 12, text_anchor=anchor, class_="fault"))
         tip = tag("title", f"{label(layer)}: {decibels(layer)}{' dB' * (layer['snr_db'] is not None)}")
         parts.append(tag("rect", tip, x=f"{x - width / 2:.3f}%", y=TOP, width=f"{width:.3f}%", height=HEIGHT))
-    for layer, x, anchor in ((layers[0], "0", "start"), (layers[-1], "100%", "end"))[: len(layers)]:
-        parts.append(tag("text", _short(label(layer), LONGEST_LABEL // 2), x=x, y=total - 6, text_anchor=anchor))
+    for layer, edge, anchor in ((layers[0], "0", "start"), (layers[-1], "100%", "end"))[: len(layers)]:
+        parts.append(tag("text", _short(label(layer), LONGEST_LABEL // 2), x=edge, y=total - 6, text_anchor=anchor))
     described = f"Signal-to-noise ratio of {len(layers)} layers"
     return tag("figure", tag("svg", parts, width="100%", height=total, role="img", aria_label=described))
 

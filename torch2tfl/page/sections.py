@@ -103,7 +103,9 @@ def floats(file: File, quantization: Document | None) -> Markup:
 
 def targets(file: File, verdicts: Sequence[Document]) -> Markup:
     """The conversion's own verdicts have source lines. The other runtimes are asked now."""
-    found = {one["runtime"]: one | {key: _by_cause(one[key]) for key in ("rejected", "warnings")} for one in verdicts}
+    found: dict[str, Document] = {
+        one["runtime"]: one | {key: _by_cause(one[key]) for key in ("rejected", "warnings")} for one in verdicts
+    }
     found |= {runtime.name: judged(runtime, file) for runtime in RUNTIMES if runtime.name not in found}
     parts: list[Any] = []
     for one in found.values():

@@ -36,7 +36,8 @@ def bounds_of(steps: Sequence[Step], matches: Mapping[Step, Match], file: Counte
     leaving = [step for step in steps if any(reader.place.module != step.place.module for reader in step.readers)]
     counts = Counter((step.place.module, step.size) for step in leaving)
     named = {s for s in leaving if len(file.leaving[s.place.module, s.size]) >= counts[s.place.module, s.size]}
-    bounds, disordered = {}, set()  # the latter follow a transpose that the file has put off
+    bounds = {}
+    disordered: set[Step] = set()  # they follow a transpose that the file has put off
     for step in steps:
         found = matches.get(step)
         if found and step in owning and not found.overfits:
@@ -99,7 +100,8 @@ class Blame:
             return []
         # In a float file any leap is a fault. Quantization makes small ones of its own.
         least = FLOAT_JUMP if self.is_float else max(QUANTIZED_JUMP, rises[greatest] / 3)
-        found, spoilt = [], set()
+        found = []
+        spoilt: set[Step] = set()
         for step in self.steps:
             if spoilt.intersection(step.parents):
                 spoilt.add(step)

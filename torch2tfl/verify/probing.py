@@ -60,7 +60,8 @@ def probes_of(graph: reader.Subgraph) -> list[Probe]:
     def module_of(x: reader.Tensor) -> str | None:
         return None if x in outputs else x.name.rpartition("/")[0]
 
-    probes, before_layer = [], set()
+    probes = []
+    before_layer: set[reader.Tensor] = set()
     for operator in reversed(graph.operators):
         is_layer = operator.name in _LAYERS
         for y in operator.outputs:
