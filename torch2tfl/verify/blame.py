@@ -23,6 +23,7 @@ class Bounds:
     low: float
     high: float
     telling: bool = True
+    rescaled: bool = False  # by a layer's own weights, so the factors are not inherited
 
 
 def bounds_of(steps: Sequence[Step], matches: Mapping[Step, Match], file: Counterparts) -> dict[Step, Bounds]:
@@ -41,7 +42,7 @@ def bounds_of(steps: Sequence[Step], matches: Mapping[Step, Match], file: Counte
     for step in steps:
         found = matches.get(step)
         if found and step in owning and not found.overfits:
-            bounds[step] = Bounds(found.least, found.error)
+            bounds[step] = Bounds(found.least, found.error, rescaled=found.probe.may_be_scaled)
             continue
         if (step.rearranges or disordered.intersection(step.parents)) and not (found and found.error < RELATED):
             disordered.add(step)
@@ -120,7 +121,7 @@ class Blame:
         for step in reversed(self.steps):
             for parent in step.parents if step in found else ():
                 one = self.bounds.get(parent)
-                fits = bool(one and one.telling and self._is_steady(parent, one.low))
+                fits = bool(one and one.rescaled and self._is_steady(parent, one.low))
                 if not (parent in self.cleared or vouched[parent] or (fits and step in ends)):
                     found.add(parent)
                     ends.update([parent] * (fits or step in ends))
