@@ -1,5 +1,6 @@
 """LiteRT's real GPU accelerator on SwiftShader. Each file runs in a process of its own, as the runtime may abort."""
 
+import atexit
 import contextlib
 import functools
 import math
@@ -25,7 +26,7 @@ class Outcome(NamedTuple):
     log: str
 
 
-def run(content, inputs=None, **options):
+def run(content, inputs=None):
     """Compile the file for the GPU alone, and run it in float32 if there are inputs."""
     server = _server()
     with tempfile.TemporaryDirectory() as name:
@@ -33,7 +34,7 @@ def run(content, inputs=None, **options):
         path = content if isinstance(content, Path) else folder / "model.tflite"
         if path is not content:
             path.write_bytes(content)
-        pickle.dump((folder, path, inputs and [np.asarray(x) for x in inputs], options), server.stdin)
+        pickle.dump((folder, path, inputs and [np.asarray(x) for x in inputs]), server.stdin)
         server.stdin.flush()
         assert server.stdout.readline(), "the accelerator's process has ended"
         results = folder / "results"
@@ -46,11 +47,13 @@ def _server():
     import runtimes
 
     variables = {"XDG_RUNTIME_DIR": tempfile.gettempdir(), **os.environ, "VK_ICD_FILENAMES": runtimes.vulkan_driver()}
-    return subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
+    server = subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
+    atexit.register(server.communicate)
+    return server
 
 
-def _attempt(folder, path, inputs, choices):
-    options = Options(hardware_accelerators=HardwareAccelerator.GPU, gpu_options=GpuOptions(True, **choices))
+def _attempt(folder, path, inputs):
+    options = Options(hardware_accelerators=HardwareAccelerator.GPU, gpu_options=GpuOptions(enforce_f32=True))
     model = CompiledModel.from_file(str(path), options=options)
     if not model.is_fully_accelerated():
         return

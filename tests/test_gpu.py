@@ -86,6 +86,11 @@ CASES = {
         randn(2, 1, 5, 6),
     ),
     "quotient into a product": (lambda x, y: (F.linear(x / y, W), (1 / x) @ y.T), randn(20, 5), randn(20, 5).abs() + 1),
+    "quotient into a reduction": (lambda x: ((1 / x).sum(1), (2 / x).mean(1), (3 / x).prod(1)), randn(3, 6).abs() + 1),
+    "extremes beside infinity": (
+        lambda x: (x.amax(1), (-x).amin(1), x.log_softmax(1)),
+        randn(8, 8) + (1 - torch.eye(8)).log(),
+    ),
     "odd groups": (
         nn.Sequential(nn.Conv2d(6, 9, 3, groups=3), nn.Conv2d(9, 8, 1), nn.Conv2d(8, 8, 1, groups=4)),
         randn(1, 6, 5, 5),
@@ -238,3 +243,14 @@ def test_quantized_files(mode):
     assert outcome.whole == (not list(ACCELERATOR.rejections(read(model)))) == (mode not in ("dynamic-int4", "int16x8"))
     for got in (model(ids), *map(torch.from_numpy, outcome.outputs or ())):
         assert (got - want).norm() < (0.002 if mode == "fp16" else 0.2 if "4" in mode else 0.06) * want.norm()
+
+
+@pytest.mark.parametrize("options", [{"stride": 2}, {"groups": 2}])
+def test_int8_filters_of_one_tap(options):
+    layer, x = nn.Conv2d(8, 8, 1, **options), randn(1, 8, 5, 6)
+    (want,) = answer(layer, x)
+    for target in ("gpu", "cpu"):
+        model = convert(layer, x, target=target, quantize="int8", calibration=[(x,)])
+        (got,) = accelerator.run(bytes(model), [x]).outputs
+        assert bool(ACCELERATOR.warnings(read(model))) == (target == "cpu")
+        assert target == "cpu" or (torch.from_numpy(got) - want).norm() < 0.03 * want.norm()

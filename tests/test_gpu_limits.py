@@ -72,6 +72,7 @@ WRONG = {
     "flag on a constant": (lambda x: tfl.batch_matmul(x, fixed(5, 5), adj_y=True), IMAGE),
     "lost bias": (lambda x, w: tfl.fully_connected(x, w, fixed(3)), IMAGE, MATRIX),
     "quotient into a product": (lambda x: tfl.fully_connected(tfl.div(1.0, x), fixed(2, 5)), IMAGE),
+    "quotient into a sum": (lambda x: tfl.sum(tfl.div(1.0, x), axes=[3]), IMAGE),
     "odd groups": (lambda x: tfl.conv_2d(x, fixed(4, 1, 1, 3), fixed(4), **STEPS), randn(1, 2, 2, 6)),
     "transposed convolution": (
         lambda x: tfl.transpose_conv(x, fixed(2, 3, 3, 5), fixed(2), size=[6, 8], stride=[2, 2], padding="SAME"),

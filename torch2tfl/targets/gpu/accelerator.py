@@ -35,8 +35,10 @@ VERSIONS = (
     | dict.fromkeys(names("EMBEDDING_LOOKUP GATHER HARD_SWISH PACK REVERSE_V2 SPLIT SPLIT_V TILE UNPACK"), ANY_VERSION)
     | dict.fromkeys(("STABLEHLO_CBRT", "STABLEHLO_CLAMP", "STABLEHLO_REMAINDER"), ANY_VERSION)
 )
-_COMPOSITES = [f"odml.{name}" for name in names("cache_update group_norm rms_norm runtime_bmm")]
-_COMPOSITES += ["odml.scaled_dot_product_attention"]
+_COMPOSITES = [
+    f"odml.{name}".encode()
+    for name in names("cache_update group_norm rms_norm runtime_bmm scaled_dot_product_attention")
+]
 _ON_ANY_DTYPE = SELECTS | names("BITCAST CAST CONCATENATION DYNAMIC_UPDATE_SLICE GATHER PACK PAD")
 _ON_ANY_DTYPE |= names("RESHAPE REVERSE_V2 SLICE STRIDED_SLICE TRANSPOSE STABLEHLO_COMPOSITE")
 _ON_INTEGERS = names("ABS ADD DIV FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM MUL NEG REDUCE_MAX REDUCE_MIN")

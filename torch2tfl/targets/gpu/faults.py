@@ -8,7 +8,19 @@ from tflite import ActivationFunctionType as Activation
 
 from torch2tfl.reader import File, Operator, Tensor
 from torch2tfl.targets.gpu import accelerator, operands
-from torch2tfl.targets.gpu.operands import BINARY, LAYERS, MOVES, PADS, SELECTS, data_of, given, is_fixed, number, size
+from torch2tfl.targets.gpu.operands import (
+    BINARY,
+    LAYERS,
+    MOVES,
+    PADS,
+    REDUCTIONS,
+    SELECTS,
+    data_of,
+    given,
+    is_fixed,
+    number,
+    size,
+)
 from torch2tfl.targets.gpu.overflow import LARGEST
 from torch2tfl.targets.limits import Finding
 
@@ -19,9 +31,10 @@ FEW_ROWS = 8  # up to these, a linear layer keeps its weights in a buffer and no
 SPOILERS = ("DIV", "FLOOR_MOD", "LOG", "POW", "RSQRT")  # they make infinity or NaN of the zeros in unused lanes
 _SLOTS = ("", "B", "BC", "BWC", "BHWC")  # what the axes of a tensor stand for, by their number
 _PRODUCTS = (LAYERS - {"DEPTHWISE_CONV_2D"}) | {"BATCH_MATMUL"}
+_TOTALS = ("SUM", "MEAN", "REDUCE_PROD")
 _WINDOWS = ("AVERAGE_POOL_2D", "MAX_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D")
 _FUSED, _RECTIFIERS = "FusedActivationFunction", ("RELU", "RELU6", Activation.RELU, Activation.RELU6)
-_UNFUSED = (None, "NONE", Activation.NONE)
+_UNFUSED = (None, Activation.NONE)
 _MASK_CARRIERS = MOVES | SELECTS | {"ADD", "SUB", "MUL", "DIV", "MINIMUM", "PADV2"}
 
 
@@ -54,8 +67,11 @@ def warnings(file: File) -> Iterator[Finding]:
             masked.add(result)
         if accelerator.rejection(operator):
             continue
-        if name in _PRODUCTS and data_of(operator) in spoilt:
+        across = name in REDUCTIONS and _reduces_channels(operator)
+        if (name in _PRODUCTS or (across and name in _TOTALS)) and data_of(operator) in spoilt:
             yield Finding(operator, f"It gives NaN here, as a quotient's channels are no multiple of {LANES}.")
+        elif across and name == "REDUCE_MAX" and inputs[0] in masked:
+            yield Finding(operator, "It is wrong beside -inf along the last axis. Mask with a finite number.")
         elif name == "SOFTMAX" and inputs[0] in masked:
             yield Finding(operator, "It gives NaN for a row that starts with -inf. Mask with a finite number.")
         elif name in ("PAD", "PADV2") and len(readers[result]) == 1 and _merges(operator, readers[result][0]):
@@ -95,6 +111,11 @@ def _is_harmed(pad: Operator, reader: Operator, maker: Operator | None) -> bool:
         return value > (0 if rectifier in _RECTIFIERS else -LARGEST)
     broadcasts = reader.name == "ADD" and len({x.shape for x in given(reader)}) > 1
     return bool(value) or broadcasts or reader.name == "AVERAGE_POOL_2D"
+
+
+def _reduces_channels(operator: Operator) -> bool:
+    x, axes = given(operator)[:2]
+    return x.ndim > 1 and axes.constant and bool(np.isin(axes.array(), (-1, x.ndim - 1)).any())
 
 
 def _last(x: Tensor) -> int:
@@ -153,6 +174,9 @@ def _layer(operator: Operator) -> str | None:
     groups = _last(x) // depth if name == "CONV_2D" and depth else 1
     if groups > 1 and (depth % LANES or _last(result) // groups % LANES or not is_fixed(weights)):
         return f"It is wrong for groups without constant weights and multiples of {LANES} channels."
+    pointwise = name == "CONV_2D" and weights.quantized and taps == 1
+    if pointwise and (groups > 1 or x.shape[:3] != result.shape[:3]):
+        return "It ignores the groups and the stride of a quantized filter of one tap."
     if name == "TRANSPOSE_CONV" and not options.get("Padding") and _crops_wrongly(operator):
         return "It shifts the result of this transposed convolution."
     buffered = name == "FULLY_CONNECTED" and size(result) <= FEW_ROWS * _last(result) and not result.dynamic

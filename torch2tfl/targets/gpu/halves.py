@@ -28,10 +28,10 @@ def _of_finite_scores(node: Node, keep_nan: bool) -> Value | None:
     A floor would merge two depths of masks in a row that is masked whole. With several, it follows the row's maximum.
     A row of -inf comes out uniform, as on the builtin kernels, unless the model may be looking for its NaN.
     """
-    if not (depths := _depths(node.x, FARTHEST, set())):
+    if not (depths := mask_depths(node.x)):
         return None
     x, top = node.x, tfl.reduce_max(node.x, axes=[node.x.ndim - 1])
-    if len(depths) > 1 or not depths[0] <= ABSORBING:
+    if set(depths) != {-math.inf} and not (len(depths) == 1 and depths[0] <= ABSORBING):
         x = tfl.select(tfl.equal(x, top), 0.0, tfl.sub(x, top))
     weights = tfl.softmax(tfl.maximum(x, -LARGEST))
     if not keep_nan or all(map(math.isfinite, depths)):
@@ -39,8 +39,12 @@ def _of_finite_scores(node: Node, keep_nan: bool) -> Value | None:
     return tfl.select(tfl.greater(top, -math.inf), weights, math.nan)
 
 
-def _depths(x: Value, reach: int, seen: set[int]) -> list[float]:
+def mask_depths(x: Value) -> list[float]:
     """The masks that may have gone into a value. NaN stands for one of unknown depth."""
+    return _depths(x, FARTHEST, set())
+
+
+def _depths(x: Value, reach: int, seen: set[int]) -> list[float]:
     if id(x) in seen or not x.dtype.is_floating_point:
         return []
     seen.add(id(x))

@@ -12,6 +12,7 @@ from torch2tfl.ops.shaping import expanded, reshaped
 from torch2tfl.ops.sizes import is_one, numel, same, same_shape, static
 from torch2tfl.targets.gpu.axes import AXES
 from torch2tfl.targets.gpu.faults import LANES, SPOILERS, is_printable, survives_float32
+from torch2tfl.targets.gpu.halves import mask_depths
 from torch2tfl.targets.gpu.rules import joined, resized
 
 LARGEST_FOLDED = 2**24  # elements
@@ -87,6 +88,8 @@ def pad_by_joining(node: Node) -> Value | None:
     """The kernel is right only for floats, beyond the batch, with a number that its source code can spell."""
     value = node.value if node.op is tfl.padv2 else constant(0, node.x.dtype)
     spelt = isinstance(value, Constant) and value.dtype.is_floating_point and is_printable(value.tensor().item())
+    if is_bottom(value) and not static(*node.x.shape):  # that of a pool, which needs no sizes once merged into it
+        return None
     if not static(*node.before, *node.after) or (spelt and node.before[0] == node.after[0] == 0):
         return None
     x = node.x
@@ -94,6 +97,10 @@ def pad_by_joining(node: Node) -> Value | None:
         first, last = ([expanded(value, resized(x.shape, axis, amount))] if amount else [] for amount in amounts)
         x = joined([*first, x, *last], axis)
     return x
+
+
+def is_bottom(value: Value) -> bool:
+    return isinstance(value, Constant) and value.tensor().item() == -math.inf
 
 
 @AXES(tfl.mirror_pad)
@@ -141,8 +148,28 @@ def product_of_whole_lanes(node: Node) -> Value | None:
     return node.again(x=padded(node.x, 3), **{name: padded(weights, axis)})
 
 
+@AXES(tfl.reduce_max, tfl.reduce_min)
+def extreme_along_the_width(node: Node) -> Value | None:
+    """Along the channels, one infinity can hide the last four elements."""
+    if 3 not in node.axes or not mask_depths(node.x):
+        return None
+    x = node.again(axes=others) if (others := [axis for axis in node.axes if axis != 3]) else node.x
+    return reshaped(node.again(reshaped(x, (1, numel(x.shape[:3]), x.shape[3], 1)), axes=[2]), node.out.shape)
+
+
+@AXES(tfl.sum, tfl.mean, tfl.reduce_prod)
+def total_of_whole_lanes(node: Node) -> Value | None:
+    """It blanks the padding by multiplying with zero, which leaves a NaN there as it is."""
+    depth = node.x.shape[3]
+    if 3 not in node.axes or not static(depth) or depth % LANES == 0 or not _spoilt(node.x, FARTHEST, set()):
+        return None
+    amounts = {"before": [0] * 4, "after": [0, 0, 0, -depth % LANES]}
+    result = node.again(tfl.padv2(node.x, 1.0, **amounts) if node.op is tfl.reduce_prod else tfl.pad(node.x, **amounts))
+    return tfl.mul(result, (depth + -depth % LANES) / depth) if node.op is tfl.mean else result
+
+
 def _spoilt(x: Value, reach: int, seen: set[Value]) -> bool:
-    if x.node is None or not reach or x in seen or x.node.op is tfl.fully_connected:
+    if x.node is None or not x.dtype.is_floating_point or not reach or x in seen or x.node.op is tfl.fully_connected:
         return False
     seen.add(x)
     alike = [y for y in x.node.inputs if y and same_shape(y.shape[-1:], x.shape[-1:])]

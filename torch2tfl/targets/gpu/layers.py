@@ -80,13 +80,19 @@ def groups_in_whole_lanes(node: Node) -> Value | None:
     fitting = (n for n in (1, 2, 4) if groups % n == 0 and n * depth % LANES == n * out // groups % LANES == 0)
     if (merged := next(fitting, groups)) == 1:
         return None
+    return node.again(filter=with_groups_merged(node.filter, groups, merged))
+
+
+def with_groups_merged(filter: Constant, groups: int, merged: int) -> Constant:
+    out, height, width, depth = filter.shape
     places = torch.nn.functional.one_hot(torch.arange(out) // (out // groups) % merged, merged).bool()
 
     def recipe() -> torch.Tensor:
-        return torch.where(places[:, None, None, :, None], node.filter.tensor()[:, :, :, None], 0).flatten(3)
+        return torch.where(places[:, None, None, :, None], filter.tensor()[:, :, :, None], 0).flatten(3)
 
-    shape = (*node.filter.shape[:3], merged * depth)
-    return node.again(filter=Constant.derived(shape, torch.float32, recipe, [node.filter]))
+    result = Constant.derived((out, height, width, merged * depth), filter.dtype, recipe, [filter])
+    result.encoding = filter.encoding
+    return result
 
 
 @FORMS(tfl.depthwise_conv_2d)

@@ -1,17 +1,18 @@
 """Logic on zeros and ones in float, as the classic delegate has bool only between a comparison and its one reader."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import rebuild
-from torch2tfl.ops.declare import constant
+from torch2tfl.ops.declare import Op, constant
 from torch2tfl.ops.graph import Graph, Node, Value
 from torch2tfl.ops.shaping import casted
 from torch2tfl.targets.gpu.rules import COMPARISONS
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[Op, Callable[..., Value]] = {
     tfl.logical_and: tfl.minimum,
     tfl.logical_or: tfl.maximum,
     tfl.logical_not: lambda x: tfl.sub(1.0, x),

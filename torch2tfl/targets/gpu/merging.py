@@ -10,6 +10,7 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import Builder, rebuild
 from torch2tfl.ops.graph import Constant, Graph, Node, Value
 from torch2tfl.ops.sizes import same
+from torch2tfl.targets.gpu.kernels import is_bottom
 
 _POOLS = (tfl.average_pool_2d, tfl.max_pool_2d)
 
@@ -30,6 +31,8 @@ def _fenced(x: Value) -> Value:
 
 
 def _apart(node: Node) -> Value | None:
+    if node.op is tfl.max_pool_2d and (pad := node.x.made_by(tfl.padv2)) and is_bottom(pad.value):
+        return None
     if node.op in (*_POOLS, tfl.conv_2d, tfl.depthwise_conv_2d):
         padded = _is_padded(node.x) if node.op in _POOLS else node.x.made_by(tfl.padv2)
         grouped = node.op is tfl.conv_2d and not same(node.x.shape[3], node.filter.shape[3])
