@@ -451,3 +451,16 @@ def test_a_pt2e_model_keeps_its_scales(per_channel, training):
     assert_close(model, module, data[:2], 38)
     with pytest.raises(ConversionError, match="already quantized"):
         torch2tfl.convert(module, data[0], quantize="fp16")
+
+
+@pytest.mark.parametrize("mode", ["fp16", "dynamic-int8", "dynamic-int4"])
+def test_no_kernel_overwrites_what_is_still_needed(mode):
+    shift = torch.randn(24)
+
+    def function(x):
+        y = x.sin() + shift
+        z = y.reshape(4, 6).softmax(-1)
+        return y * z.square().sum(), z.cos()
+
+    trials = rows(24, count=2)
+    assert_close(torch2tfl.convert(Function(function), trials[0], quantize=mode), function, trials, 50)

@@ -215,6 +215,8 @@ class _Emitter:
     def add(self, op: Op, inputs: Sequence[Any], outputs: list[Value], /, **attrs: Any) -> list[Value]:
         self.nodes.append(Node(op, inputs, attrs, self.origin))
         self.nodes[-1].outputs = outputs
+        for value in outputs:
+            value.node = self.nodes[-1]
         return outputs
 
 

@@ -31,8 +31,7 @@ def with_old_kernels(graph: Graph, unscaled: dict[int, tuple[Constant, Constant]
             if result := _replacement(node, unscaled):
                 new[id(old.out)] = result
             else:
-                for value in builder.append(node):
-                    value.node = node  # `without_overwrites` asks what made it
+                builder.append(node)
     return replace(graph, nodes=builder.nodes, outputs=[new.get(id(y), y) for y in graph.outputs])
 
 
