@@ -21,7 +21,6 @@ from torch2tfl.sources.weights import load_weights
 from torch2tfl.widening import Widened
 
 ROWS, COLUMNS = 4096, 512
-FP16 = pytest.param("fp16", marks=pytest.mark.xfail(reason="the plan looks for the largest weight in one piece"))
 
 
 class Allocations(TorchDispatchMode):
@@ -66,7 +65,7 @@ def narrow(module):
     return module
 
 
-@pytest.mark.parametrize("mode", [None, FP16, "dynamic-int8", "dynamic-int4"])
+@pytest.mark.parametrize("mode", [None, "fp16", "dynamic-int8", "dynamic-int4"])
 @pytest.mark.parametrize("build", [Computed, Tied])
 def test_no_weight_is_worked_out_whole(build, mode, monkeypatch):
     module = narrow(build())

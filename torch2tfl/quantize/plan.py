@@ -107,7 +107,7 @@ def with_float_activations(node: Node, mode: str, reason: str, block_size: int =
     if weights is None:
         return Choice(FLOAT, reason)
     if mode == "fp16":
-        fits = torch.stack(weights.tensor().aminmax()).abs().max() <= LARGEST_HALF
+        fits = weights.peak() <= LARGEST_HALF
         return Choice(mode, reason) if fits else Choice(FLOAT, "the weights do not fit float16")
     if is_layer(node) and weights.numel() < SHORTEST_ROW * node.out.shape[-1]:
         return Choice(FLOAT, reason or "the scales would be as large as the weights")
