@@ -239,3 +239,13 @@ def test_statistics_of_a_large_flat_input(shape, dynamic):
     count = len(shape)
     network = nn.Sequential(getattr(nn, f"Conv{count}d")(1, 4, 1), getattr(nn, f"InstanceNorm{count}d")(4))
     assert_converts(network, 0.7 + 0.01 * torch.randn(1, 1, *shape), dynamic=dynamic, tolerance=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("perm", "columns", "absorbed"),
+    [((0, 3, 1, 2), 60, True), ((0, 1, 3, 2), 60, True), ((0, 1, 3, 2), 20, True), ((0, 2, 1, 3), 15, False)],
+)
+def test_a_transpose_within_flattened_axes_goes_into_the_weights(perm, columns, absorbed):
+    layer = nn.Linear(columns, 7)
+    remaining = assert_converts(lambda x: layer(x.permute(perm).reshape(-1, columns)), torch.randn(2, 3, 4, 5))
+    assert ("TRANSPOSE" not in remaining) == absorbed

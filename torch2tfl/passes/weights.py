@@ -1,12 +1,12 @@
-"""Folding constant scales and shifts into the weights of a neighbouring layer. Batch norm is the common case."""
+"""Folding scales, shifts and flattening into the weights of a neighbouring layer. Batch norm is the common case."""
 
 import torch
 
 from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import constant
 from torch2tfl.ops.graph import SMALL, Constant, Node, Value
-from torch2tfl.ops.shaping import expanded, reshaped
-from torch2tfl.ops.sizes import is_one, same, static
+from torch2tfl.ops.shaping import expanded, inverse, reshaped, transposed
+from torch2tfl.ops.sizes import is_one, numel, same, static
 from torch2tfl.passes.rewriting import Stage, plain, rewrite
 
 # For each layer, the axis of its filter that runs over the output's channels.
@@ -96,3 +96,20 @@ def into_the_layer_after(layer: Node) -> Value | None:
         return None
     shift = tfl.fully_connected(reshaped(vector, (1, *vector.shape)), layer.filter, layer.bias)
     return layer.again(x=node.x, bias=reshaped(shift, shift.shape[1:]))
+
+
+@rewrite(tfl.fully_connected, stage=Stage.FUSE)
+def flatten_as_it_lies(layer: Node) -> Value | None:
+    """A transpose within the axes that are flattened for a layer only reorders the columns of its weights."""
+    flatten = layer.x.made_only_for_this_by(tfl.reshape)
+    move = flatten and flatten.x.made_only_for_this_by(tfl.transpose)
+    if not move or not _own_weights(layer):
+        return None
+    rows, columns = layer.filter.shape
+    kept = next((axis for axis, moved in enumerate(move.perm) if axis != moved), 0)
+    inner = move.out.shape[kept:]
+    if not static(*inner) or not numel(inner) or columns % numel(inner):
+        return None
+    back = [0, *(1 + axis - kept for axis in inverse(move.perm)[kept:])]
+    filter = transposed(reshaped(layer.filter, [rows * columns // numel(inner), *inner]), back)
+    return layer.again(x=reshaped(move.x, layer.x.shape), filter=reshaped(filter, [rows, columns]))
