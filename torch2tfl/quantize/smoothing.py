@@ -83,12 +83,17 @@ def smooth(graph: Graph, plan: Plan, samples: Iterable[Sequence[Tensor]]) -> Non
 def smooth_without_data(graph: Graph, plan: Plan) -> None:
     """After a norm, whose gain is folded into the weights, faint columns mark the loud channels."""
     for inner, x, layers in dynamic_inputs(graph, plan):
-        if (norm := x.made_by(tfl.mul)) and any(y.made_by(tfl.rsqrt) for y in norm.inputs):
+        if follows_norm(x):
             size = torch.stack(list(map(_column_energy, layers))).sum(0).sqrt()
             factors = (size / size.median()).nan_to_num(1).clamp(1e-3, 1.5) ** 0.75
             evened = _multiply(inner, x, factors, Value(x.shape, x.dtype))
             for layer in layers:
                 layer.inputs[:2] = evened, _times(layer.filter, 1 / factors)
+
+
+def follows_norm(x: Value) -> bool:
+    norm = x.made_by(tfl.mul)
+    return bool(norm and any(y.made_by(tfl.rsqrt) for y in norm.inputs))
 
 
 def _column_energy(layer: Node) -> Tensor:

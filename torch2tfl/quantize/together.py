@@ -11,9 +11,10 @@ from torch import Tensor
 from torch2tfl.errors import ConversionError
 from torch2tfl.ops.graph import SMALL, Constant, Graph
 from torch2tfl.quantize.options import Quantization
-from torch2tfl.quantize.plan import refuse_idle_patterns
+from torch2tfl.quantize.plan import asked_for, dynamic_inputs, feasible, refuse_idle_patterns
 from torch2tfl.quantize.remembering import remembered, remembering
 from torch2tfl.quantize.samples import Samples, Shelf
+from torch2tfl.quantize.smoothing import follows_norm
 from torch2tfl.quantize.stages import Host, quantize
 from torch2tfl.quantize.summary import Summary
 from torch2tfl.quantize.watching import Runner
@@ -25,12 +26,14 @@ def quantize_together(
     samples: Mapping[str, Samples | None],
     hosts: Mapping[str, Host],
 ) -> tuple[dict[str, Graph], Summary | None]:
-    """Without data, equal weights round alike. With data they count as tied, so that no one input moves them."""
+    """With data, equal weights count as tied, so that no one input moves them. Without, they mostly round alike."""
     if options:
         refuse_idle_patterns(graphs.values(), options)
     names = [first.name for graph in graphs.values() for first in graph.state]
     with ExitStack() as files, remembering():
-        shared = _shared_weights(graphs) if options and len(graphs) > 1 and any(samples.values()) else []
+        shared: list[Constant] = []
+        if options and len(graphs) > 1:
+            shared = _shared_weights(graphs) if any(samples.values()) else _treated_unequally(graphs, options)
         if options and len(set(names)) < len(names) and any(samples.values()):
             if options.min_snr or options.integer_only:
                 what = "an error budget" if options.min_snr else "integer-only quantization"
@@ -74,6 +77,26 @@ def _shared_weights(graphs: Mapping[str, Graph]) -> list[Constant]:
             if x.numel() > SMALL:
                 holders.setdefault(remembered("digest", x, partial(_digest, x)), []).append((key, x))
     return [x for group in holders.values() if len({key for key, _ in group}) > 1 for _, x in group]
+
+
+def _treated_unequally(graphs: Mapping[str, Graph], options: Quantization) -> list[Constant]:
+    """The weights that would be smoothed or rotated in one graph, and otherwise in another."""
+    plans = [(graph, feasible(graph, asked_for(graph, options), options, None)) for graph in graphs.values()]
+    weights = [[x for x in _constants(graph) if x.numel() > SMALL] for graph in graphs.values()]
+    tied: list[Constant] = []
+    while True:  # tying a layer changes the treatment of those that share its input
+        treatments: dict[Hashable, set[Hashable]] = {}
+        for (graph, plan), own in zip(plans, weights, strict=True):
+            treated = {
+                layer.filter: (follows_norm(x), frozenset(one.filter.lineage for one in layers))
+                for _, x, layers in dynamic_inputs(replace(graph, shared=tied), plan)
+                for layer in layers
+            }
+            for x in own:
+                treatments.setdefault(x.lineage, set()).add(treated.get(x))
+        if not (unequal := [x for own in weights for x in own if len(treatments[x.lineage]) > 1]):
+            return tied
+        tied += unequal
 
 
 def _digest(x: Constant) -> bytes:
