@@ -100,6 +100,13 @@ def test_verify_tells_another_model(options):
     assert run("verify", saved(tiny()), "out.tflite", status=1)["verification"]["generation"]["agreement"] < 0.5
 
 
+def test_the_summary_and_the_page(folder):  # noqa: F811
+    words = ["convert", saved(tiny(num_hidden_layers=9)), "out.tflite", *map(str, WINDOW), "--report", "page.html"]
+    text = CliRunner().invoke(main, words, catch_exceptions=False).stdout
+    assert text.count("kv_cache_k_0 to kv_cache_k_8 (9)") == 4 and "kv_cache_k_1" not in text
+    assert all("100.0% agree with transformers" in one for one in (text, (folder / "page.html").read_text()))
+
+
 def test_verify_tells_a_wrong_window():
     model = tiny("gemma3_text", **SLIDING)
     run("convert", saved(model), "out.tflite", *WINDOW, "--no-verify")

@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import os
+import string
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any
@@ -12,9 +14,10 @@ from typing import Any
 import click
 
 from torch2tfl.errors import ConversionError, Problem
-from torch2tfl.verify.report import Divergence
+from torch2tfl.verify.report import Divergence, Generation
 
 Document = dict[str, Any]
+LONGEST_SERIES = 8
 
 
 @contextmanager
@@ -70,11 +73,7 @@ def print_result(result: Document) -> None:
     for name, signature in result.get("signatures", {}).items():
         if len(result["signatures"]) > 1:
             print_text(f"  {name}")
-        print_table(
-            ("", side[:-1], spec["name"], spec["dtype"], _shape(spec["shape"]))
-            for side in ("inputs", "outputs")
-            for spec in signature[side]
-        )
+        print_table(("", side[:-1], *row) for side in ("inputs", "outputs") for row in _tensor_rows(signature[side]))
     if report:
         _print_report(report)
     for target in result.get("targets", ()):
@@ -131,6 +130,23 @@ def output_rows(report: Document) -> list[list[str]]:
     return rows
 
 
+def generation_lines(report: Document) -> list[str]:
+    return [str(Generation(**report["generation"]))] if report.get("generation") else []
+
+
+def _tensor_rows(specs: Sequence[Document]) -> Iterator[tuple[str, str, str]]:
+    """A long series of like tensors with numbered names, such as a cache for each layer, takes one row."""
+    keys = [(spec["name"].rstrip(string.digits), spec["dtype"], _shape(spec["shape"])) for spec in specs]
+    series = defaultdict(list)
+    for key, spec in zip(keys, specs, strict=True):
+        series[key].append(spec["name"])
+    for key, spec in zip(keys, specs, strict=True):
+        if len(names := series[key]) <= LONGEST_SERIES:
+            yield spec["name"], *key[1:]
+        elif spec["name"] == names[0]:
+            yield f"{names[0]} to {names[-1]} ({len(names)})", *key[1:]
+
+
 def _print_report(report: Document) -> None:
     quantized = report["min_snr_db"] is not None
     if report["outputs"]:
@@ -138,7 +154,7 @@ def _print_report(report: Document) -> None:
         print_table(["", *row] for row in output_rows(report))
     tried = "; ".join(" ".join(f"{name}={n}" for name, n in sizes.items()) for sizes in report["sizes"])
     judged = [f"judged as quantized: {report['min_snr_db']:g} dB or more passes"] if quantized else []
-    for line in judged + ([f"sizes tried: {tried}"] if tried else []) + report["failures"]:
+    for line in generation_lines(report) + judged + ([f"sizes tried: {tried}"] if tried else []) + report["failures"]:
         click.echo(printable(f"\n  {line}"))
     if found := report["divergence"]:
         print_lines(str(Divergence(found["summary"], [Problem(**place) for place in found["places"]])).splitlines())

@@ -82,7 +82,7 @@ class Layout:
         self.windowed = any(getattr(layer, "is_sliding", False) for layer in self.layers)
 
     def empty(self, context: int) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for i in self.used:
             keys, values = self.layers[i].keys, self.layers[i].values
             shapes = (1, keys.shape[1], context, keys.shape[3]), (1, values.shape[1], values.shape[3], context)

@@ -43,7 +43,7 @@ class LanguageModel:
             programs(self._model, *self._window), (), None, options, verification=None, on_stage=on_stage
         )
         on_stage("verify by generating")
-        report = verification and self.verify(conversion.model, verification)
+        report = self.verify(conversion.model, verification) if verification else None
         notices = conversion.notices + (self._bundle.notices if self._bundle else [])
         return dataclasses.replace(conversion, name=type(self._model).__name__, report=report, notices=notices)
 

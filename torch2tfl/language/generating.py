@@ -1,7 +1,7 @@
 """Verifying a language model: its greedy tokens against those of transformers' `generate`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -17,27 +17,12 @@ from torch2tfl.model import Model
 from torch2tfl.sources.source import blame
 from torch2tfl.verify import OutputReport, Report, Settings, compare, ratios
 from torch2tfl.verify.reference import widened
+from torch2tfl.verify.report import Generation
 
 STEPS = 64  # after a prompt somewhat longer than one prefill
 LAST_STEPS = 16  # after one that leaves only these of the context
 TOLERANCE = 1e-3  # of a float file's logits, as a share of their standard deviation
 LEAST_KEPT = 0.5  # of what the model's distributions say beyond their average, in a quantized file
-
-
-@dataclass(frozen=True)
-class Generation:
-    """Of the `steps`, the share with transformers' token, and the mean KL divergence from its distribution, in nats."""
-
-    prompt_lengths: list[int]
-    steps: int
-    agreement: float
-    kl_divergence: float
-
-    def __str__(self) -> str:
-        return (
-            f"generated {self.steps} tokens after prompts of {' and '.join(map(str, self.prompt_lengths))} tokens: "
-            f"{self.agreement:.1%} agree with transformers, mean KL divergence {self.kl_divergence:.2g}"
-        )
 
 
 @dataclass(frozen=True)
@@ -55,7 +40,7 @@ def judge_generation(model: Any, tokenizer: Any, file: Model, settings: Settings
     plans = {first: min(STEPS, context - first + 1)}
     plans.setdefault(max(context - LAST_STEPS + 1, first), LAST_STEPS)
     runs = [_generated(model, _prompt(model, tokenizer, n, settings.seed), steps) for n, steps in plans.items()]
-    results = []
+    results: list[Tensor] = []
     for length, (tokens, _) in zip(plans, runs, strict=True):
         decoder.restart()
         decoder.read(tokens[: length - 1])
@@ -116,7 +101,7 @@ def _roughly(got: Tensor, want: Tensor, least: float) -> tuple[OutputReport, Any
     if not fault:
         return output, None
     advice = "Either the file has other weights, or quantization has ruined it: try a more precise mode, or --layers."
-    return OutputReport(**vars(output) | {"status": "mismatch"}), f"{fault} {advice}"
+    return replace(output, status="mismatch"), f"{fault} {advice}"
 
 
 def _divergence(want: Tensor, got: Tensor) -> float:

@@ -27,7 +27,7 @@ def verdict(title: str, result: Document) -> Markup:
             parts.append(tag("div", tag("p", found["summary"]), places, class_="fault", id="divergence"))
         heads, *rows = console.output_rows(report)
         parts += [table(heads, rows, numbers=range(2, len(heads))) if rows else None]
-        parts += [tag("p", text) for text in report["failures"]]
+        parts += [tag("p", text) for text in console.generation_lines(report) + report["failures"]]
     return tag("header", parts, [tag("p", notice, class_="note") for notice in result["notices"]])
 
 

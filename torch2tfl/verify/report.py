@@ -75,6 +75,22 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """Of the `steps`, the share with transformers' token, and the mean KL divergence from its distribution, in nats."""
+
+    prompt_lengths: list[int]
+    steps: int
+    agreement: float
+    kl_divergence: float
+
+    def __str__(self) -> str:
+        return (
+            f"generated {self.steps} tokens after prompts of {' and '.join(map(str, self.prompt_lengths))} tokens: "
+            f"{self.agreement:.1%} agree with transformers, mean KL divergence {self.kl_divergence:.2g}"
+        )
+
+
+@dataclass(frozen=True)
 class Report:
     """True unless something differed or failed to run. `sizes` lists the dynamic sizes that were tried."""
 
