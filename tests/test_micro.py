@@ -272,3 +272,11 @@ def test_refusals_name_the_line(function, reason):
     with pytest.raises(ConversionError, match=reason) as caught:
         convert(Net(), X)
     assert all(problem.file.endswith("test_micro.py") and problem.line for problem in caught.value.problems)
+
+
+@pytest.mark.parametrize(
+    ("function", "warned"), [(lambda ids: ids * ids, True), (lambda ids: ids.clamp(0, 99) * 3, False)]
+)
+def test_arithmetic_that_may_wrap_gets_a_warning(function, warned):
+    (verdict,) = torch2tfl.check(Function(function), torch.arange(6), target="micro").targets
+    assert ["beyond 2**31" in warning.hint for warning in verdict.warnings] == [True] * warned

@@ -18,7 +18,6 @@ from torch2tfl.model import Model, OwnedFile
 from torch2tfl.ops.graph import Graph, Origin
 from torch2tfl.passes import optimise
 from torch2tfl.quantize import Quantization, Summary
-from torch2tfl.quantize.options import ACTIVATIONS
 from torch2tfl.quantize.samples import Samples, stored
 from torch2tfl.quantize.stages import Host
 from torch2tfl.quantize.together import quantize_together
@@ -184,6 +183,8 @@ class _Run:
                 graphs = self._quantized(graphs)
         if self.summary and len(graphs) > 1:
             self.summary = dataclasses.replace(self.summary, float_bytes=signatures.weight_bytes(captured))
+        if self.summary and not target.mixes:
+            self.summary = self.summary.with_float_weights()
         with self.stage("serialize"):
             file, origins = _write(graphs, self.interfaces, target)
         if target.runtimes:
@@ -212,9 +213,6 @@ class _Run:
         def advance(label: str, done: int, total: int) -> None:
             self.on_stage(progress.bar(label, done, total))
 
-        options = self.options.quantization
-        if options and self.options.target.integer_only and options.modes <= ACTIVATIONS.keys():
-            options = dataclasses.replace(options, integer_only=True)
         samples, hosts = {}, {}
         try:
             with contextlib.ExitStack() as files:
@@ -226,7 +224,7 @@ class _Run:
                     samples[key] = given and given.mapped(fitted)
                     random = [i for i, y in enumerate(interface.outputs.tensors) if y.name in interface.random_outputs]
                     hosts[key] = Host(functools.partial(_runner, interface=interface), advance, random)
-                graphs, self.summary = quantize_together(graphs, options, samples, hosts)
+                graphs, self.summary = quantize_together(graphs, self.options.quantization, samples, hosts)
         except ConversionError as error:
             if not self.persevere:
                 raise

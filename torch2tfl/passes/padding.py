@@ -3,10 +3,10 @@
 import math
 
 from torch2tfl.ops import tfl
+from torch2tfl.ops.bounds import bounds
 from torch2tfl.ops.graph import Node, Value
 from torch2tfl.ops.layers import same_padding, window_of
 from torch2tfl.ops.sizes import static
-from torch2tfl.passes.bounds import bounds
 from torch2tfl.passes.rewriting import Stage, rewrite, uniform
 
 

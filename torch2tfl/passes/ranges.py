@@ -3,10 +3,10 @@
 import torch
 
 from torch2tfl.ops import tfl
+from torch2tfl.ops.bounds import bounds, limits, within
 from torch2tfl.ops.declare import OPS, Layout, constant
 from torch2tfl.ops.graph import Constant, Node, Value
 from torch2tfl.ops.shaping import casted, computed_in, expanded
-from torch2tfl.passes.bounds import bounds, limits, within
 from torch2tfl.passes.rewriting import plain, rewrite, uniform
 
 _INT32 = limits(torch.int32)

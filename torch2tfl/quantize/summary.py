@@ -1,7 +1,7 @@
 """What a quantization did."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 PLACES_SHOWN = 3
 
@@ -24,6 +24,11 @@ class Summary:
     float_bytes: int
     kept: list[Kept]
     held_out_snr_db: float | None = None
+
+    def with_float_weights(self) -> "Summary":
+        """For a target that stores floats wherever it computes in them."""
+        kept = [replace(one, precision="float") if one.precision.startswith("float") else one for one in self.kept]
+        return replace(self, kept=kept)
 
     def heading(self, file_bytes: int) -> str:
         before, after = (

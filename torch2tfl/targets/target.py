@@ -25,7 +25,7 @@ class Target:
     watch: Callable[[Graph, Sequence[Tensor]], list[Problem]] | None = None  # warnings from running the adapted graph
     xnnpack: bool = True  # whether forms that suit XNNPACK are worth having
     in_place: bool = True  # whether the builtin kernels that overwrite their inputs may run the file
-    integer_only: bool = False  # whether int8 and int16x8 must leave nothing in float
+    mixes: bool = True  # whether layers with float activations keep their 8-bit weights
 
     def then(self, other: Target) -> Target:
         """For a file that must suit both."""

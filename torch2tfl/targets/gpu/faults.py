@@ -57,13 +57,14 @@ def warnings(file: File) -> Iterator[Finding]:
     complete = list(filter(operands.is_complete, operands.operators(file)))
     makers, readers = {operator.outputs[0]: operator for operator in complete}, operands.readers(file)
     outputs = {y for graph in file.subgraphs for y in graph.outputs}
+    is_mask = operands.once_a_buffer(_starts_with_minus_infinity)
     for operator in complete:
         name, inputs, result = operator.name, given(operator), operator.outputs[0]
         alike = [x for x in inputs if x.shape[-1:] == result.shape[-1:] and _last(x) % LANES]
         spoils = name in SPOILERS and inputs[0 if name == "POW" else -1] in alike
         if spoils or (name not in _PRODUCTS and not spoilt.isdisjoint(alike)):
             spoilt.add(result)
-        if name in _MASK_CARRIERS and any(x in masked or _starts_with_minus_infinity(x) for x in inputs):
+        if name in _MASK_CARRIERS and any(x in masked or is_mask(x) for x in inputs):
             masked.add(result)
         if accelerator.rejection(operator):
             continue

@@ -3,11 +3,11 @@
 import torch
 
 from torch2tfl.ops import tfl
+from torch2tfl.ops.bounds import bounds, limits, within
 from torch2tfl.ops.declare import Layout, constant
 from torch2tfl.ops.graph import Constant, Node, Value
 from torch2tfl.ops.shaping import casted, expanded, reshaped
 from torch2tfl.ops.sizes import static
-from torch2tfl.passes.bounds import bounds, limits, within
 from torch2tfl.targets.gpu.faults import LANES
 from torch2tfl.targets.gpu.rules import Rules, joined, part, resized
 

@@ -5,21 +5,14 @@ from typing import Any
 
 import torch
 
-from torch2tfl.errors import Problem
 from torch2tfl.ops import tfl
+from torch2tfl.ops.bounds import bounds, within
 from torch2tfl.ops.builder import Builder, current_builder, rebuild
-from torch2tfl.ops.graph import Constant, Graph, Node, Origin, Value
+from torch2tfl.ops.graph import Constant, Graph, Node, Value
 from torch2tfl.ops.shaping import casted
-from torch2tfl.passes.bounds import bounds, limits, within
+from torch2tfl.targets.wrapping import INT32, may_wrap, origin_in_int32
 
-INT32 = limits(torch.int32)
 HASHING = 2**16  # a factor this large is there to fill 64 bits
-_GROWING = (tfl.add, tfl.sub, tfl.mul, tfl.sum, tfl.cumsum, tfl.reduce_prod, tfl.cast)
-_LOOKUPS = (tfl.gather, tfl.gather_nd, tfl.batch_gather, tfl.scatter_nd)
-
-
-class _Unproved(Origin):
-    """Of a node that is now in int32, though its result may not fit. Later rewrites hand an origin on."""
 
 
 def narrowed(graph: Graph) -> Graph:
@@ -36,17 +29,6 @@ def narrowed(graph: Graph) -> Graph:
     with Builder() as after:
         outputs = [_narrow(y) or y for y in inner.outputs[:returned]] + inner.outputs[returned:]
     return replace(inner, inputs=inputs, nodes=before.nodes + inner.nodes + after.nodes, outputs=outputs).pruned()
-
-
-def doubts(graph: Graph) -> list[Problem]:
-    """Where narrowing may change a result. An index is exempt, since no axis is longer than int32 can count."""
-    hint = "This is int64 in PyTorch and int32 in the file, so results beyond 2**31 go wrong. Keep them below that."
-    counted, found = set(map(id, graph.outputs)), []
-    for node in reversed(graph.nodes):
-        if any(id(y) in counted for y in node.outputs):
-            counted.update(id(x) for x in node.inputs if node.op not in _LOOKUPS or x is not node.index)
-            found += [one.origin for one in Graph([], [node], []).walk() if isinstance(one.origin, _Unproved)]
-    return list(dict.fromkeys(origin.problem(hint) for origin in reversed(found)))
 
 
 def _values(graph: Graph) -> list[Value]:
@@ -74,12 +56,10 @@ def _in_int32(node: Node) -> Any:
         return None
     if node.op is tfl.cast and wide and node.x.dtype == torch.int32:
         return None
-    unproved = wide and node.op in _GROWING and not within(bounds(node.out), INT32)
-    if unproved and _needs_64_bits(node):
+    if may_wrap(node) and _needs_64_bits(node):
         return None
     builder = current_builder()
-    origin = builder.origin
-    builder.origin = _Unproved(origin.module, origin.problem) if unproved else origin
+    origin, builder.origin = builder.origin, origin_in_int32(node)
     results = casted(inputs[0], torch.int32 if wide else node.dtype) if node.op is tfl.cast else node.again(*inputs)
     builder.origin = origin
     pairs = zip(results if isinstance(results, tuple) else [results], node.outputs, strict=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 from torch2tfl.reader import File, Operator, Tensor
@@ -61,6 +61,18 @@ def given(operator: Operator) -> list[Tensor]:
 
 def is_fixed(x: Tensor) -> bool:
     return x.constant or x.external
+
+
+def once_a_buffer(test: Callable[[Tensor], bool]) -> Callable[[Tensor], bool]:
+    """For a test that reads a constant through, however many operators share it."""
+    known: dict[Hashable, bool] = {}
+
+    def remembering(x: Tensor) -> bool:
+        if (key := (x.constant, x.buffer, x.dtype, x.shape, x.sparse)) not in known:
+            known[key] = test(x)
+        return known[key]
+
+    return remembering
 
 
 def size(x: Tensor) -> int:

@@ -20,7 +20,7 @@ _PASSING = MOVES | SELECTS | {"ADD", "SUB", "PADV2"}
 def warnings(file: File) -> Iterator[Finding]:
     """A mask is harmless: it is only moved and added until something drops it."""
     exposed = {y for graph in file.subgraphs for y in graph.outputs}  # where infinity would show
-    selected, found = set[Tensor](), []
+    selected, found, overflows = set[Tensor](), [], operands.once_a_buffer(_overflows)
     for operator in reversed(list(operands.operators(file))):
         name, inputs = operator.name, given(operator)
         guarded = name == "MUL" and selected.issuperset(operator.outputs)  # its 0 * inf is never chosen
@@ -28,7 +28,7 @@ def warnings(file: File) -> Iterator[Finding]:
         if name in _BOUNDING | _DROPPING or ((name in _PASSING or guarded) and exposed.isdisjoint(operator.outputs)):
             continue
         exposed.update(inputs)
-        if any(map(_overflows, inputs)):
+        if any(map(overflows, inputs)):
             found.append(Finding(operator, f"A constant here exceeds {LARGEST:.0f}, the largest float16. {ADVICE}"))
     return reversed(found)
 

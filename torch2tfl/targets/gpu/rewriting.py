@@ -11,7 +11,7 @@ from torch2tfl.targets.gpu import indexing, kernels, layers  # noqa: F401 - impo
 from torch2tfl.targets.gpu.axes import AXES
 from torch2tfl.targets.gpu.forms import FORMS
 from torch2tfl.targets.gpu.halves import for_float16
-from torch2tfl.targets.gpu.integers import doubts, narrowed
+from torch2tfl.targets.gpu.integers import narrowed
 from torch2tfl.targets.gpu.limits import ACCELERATOR, CLASSIC
 from torch2tfl.targets.gpu.logic import in_floats, with_own_comparisons
 from torch2tfl.targets.gpu.loops import unrolled
@@ -19,6 +19,7 @@ from torch2tfl.targets.gpu.merging import kept_apart
 from torch2tfl.targets.gpu.watching import overflows
 from torch2tfl.targets.gpu.weights import with_readable_weights
 from torch2tfl.targets.target import Target
+from torch2tfl.targets.wrapping import doubts
 
 
 def adapt(graph: Graph) -> Graph:

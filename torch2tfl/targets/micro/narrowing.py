@@ -8,6 +8,7 @@ import torch
 from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import Builder
 from torch2tfl.ops.graph import Constant, Graph, Value
+from torch2tfl.targets.wrapping import origin_in_int32
 
 _NARROW, _WIDE = torch.iinfo(torch.int32), torch.iinfo(torch.int64)
 
@@ -38,7 +39,7 @@ def _narrowed(graph: Graph, constants: dict[Any, Any]) -> Graph:
     new: dict[Any, Any] = constants | {x: _like(x) for x in graph.inputs}
     with Builder() as builder:
         for node in graph.nodes:
-            builder.origin = node.origin
+            builder.origin = origin_in_int32(node)
             inputs, results = [new.get(x, x) for x in node.inputs], list(map(_like, node.outputs))
             attrs = node.attrs | {name: _narrowed(inner, constants) for name, inner in node.subgraphs().items()}
             attrs |= {"dtype": torch.int32} if attrs.get("dtype") == torch.int64 else {}

@@ -25,6 +25,7 @@ from torch2tfl.targets.micro.narrowing import narrow
 from torch2tfl.targets.micro.scheduling import schedule
 from torch2tfl.targets.micro.substitutes import SUBSTITUTES, flat_index
 from torch2tfl.targets.target import Target
+from torch2tfl.targets.wrapping import doubts
 
 _BY_CODE = {getattr(tflite.BuiltinOperator, name): kernel for name, kernel in KERNELS.items()}
 
@@ -134,4 +135,6 @@ _REWRITES = {
     tfl.batch_matmul: _batch_matmul,
 }
 
-TARGET = Target((MICRO,), adapt, finish, schedule, xnnpack=False, in_place=False)
+TARGET = Target(
+    (MICRO,), adapt, finish, schedule, lambda graph, inputs: doubts(graph), xnnpack=False, in_place=False, mixes=False
+)
