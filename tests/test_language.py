@@ -68,6 +68,17 @@ def test_the_file_generates_what_transformers_does(kind, changes):
     torch.testing.assert_close(decoder.logits_after(tokens[39]), want, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("gemma3_text", SLIDING), ("gpt2", {})])
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_a_cpu_reads_only_the_filled_part_of_a_long_cache(kind, changes, target, folder):  # noqa: F811
+    name = saved(tiny(kind, **changes, max_position_embeddings=1024))
+    # The first prompt's answer crosses a step of 128 tokens, and the context is no multiple of that.
+    result = run("convert", name, "out.tflite", "--context", 600, "--prefill", 70, "--target", target)
+    assert result["verification"]["generation"]["agreement"] == 1
+    softmaxes = [op for op in read_file(folder / "out.tflite").operators() if op.name == "SOFTMAX"]
+    assert {bool(op.inputs[0].dynamic) for op in softmaxes} == {target == "cpu"}
+
+
 def test_the_layout_of_the_file(folder):  # noqa: F811
     model = tiny(tie_word_embeddings=True, hidden_size=256, intermediate_size=512, initializer_range=0.05)
     result = run("convert", saved(model.bfloat16()), "out.tflite", *WINDOW, "--quantize", "dynamic-int8")
@@ -151,12 +162,14 @@ def test_a_bundle_is_verified_as_it_is():
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("gemma3_text", SLIDING)])
-def test_the_real_client_chats_as_transformers_does(kind, changes):
-    python, model, words = runtimes.program("lm"), tiny(kind, **changes, tie_word_embeddings=False), tokenizer()
+@pytest.mark.parametrize(("context", "repeats"), [(96, 1), (600, 6)])
+def test_the_real_client_chats_as_transformers_does(kind, changes, context, repeats):
+    model = tiny(kind, **changes, tie_word_embeddings=False, max_position_embeddings=1024)
+    python, words = runtimes.program("lm"), tokenizer()
     with torch.no_grad():
         model.lm_head.weight[:7] = 0  # so that it writes plain text, and never stops
-    assert not run("convert", saved(model, words), "out.litertlm", "--context", 96, "--prefill", 8)["notices"]
-    question = " what is the time, please? "
+    assert not run("convert", saved(model, words), "out.litertlm", "--context", context, "--prefill", 8)["notices"]
+    question = " what is the time, please? " * repeats
     client = subprocess.run([python, "-c", CLIENT, "out.litertlm", question], capture_output=True, text=True)
     assert client.returncode == 0, client.stderr
     prompt = words.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True).input_ids

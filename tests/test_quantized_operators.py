@@ -39,6 +39,7 @@ CASES = {
     "squared_difference": (lambda x: tfl.squared_difference(x, other(x)), ROWS),
     "prelu": (lambda x: tfl.prelu(x, SLOPES), ROWS),
     "select": (lambda x: torch.where(SLOPES > 0.3, x, other(x) * 2), ROWS),
+    "tile": (lambda x: tfl.tile(x, multiples=[1, 2, 1]), ROWS),
     "abs": (torch.abs, ROWS),
     "sqrt": (lambda x: (x + 5).sqrt(), ROWS),
     "rsqrt": (lambda x: tfl.rsqrt(x + 5), ROWS),

@@ -9,38 +9,58 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 MASKED = -1e30  # finite, so that a row of padding gives no NaN, which would reach the cache
+STEP = 128  # tokens that the part in use grows by: the runtime plans its memory anew at each change
+SHORT = 512  # a cache of up to this many tokens is cheaper to read whole than to copy from
 _HARMLESS = ("position_ids", "cache_position")
 
 
-@contextlib.contextmanager
-def over_the_cache() -> Iterator[None]:
-    """Within, models that use transformers' standard attention get this one. The others keep their own."""
-    standard = ALL_ATTENTION_FUNCTIONS["sdpa"]
+class Attention:
+    """It takes the place of transformers' standard attention. Models that have their own keep that."""
 
-    def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self) -> None:
+        self._standard = ALL_ATTENTION_FUNCTIONS["sdpa"]
+        self._used: Tensor | None = None
+        self._context = 0
+        self._biases: dict[Tensor, Tensor] = {}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        ALL_ATTENTION_FUNCTIONS["sdpa"] = self
+        try:
+            yield
+        finally:
+            ALL_ATTENTION_FUNCTIONS["sdpa"] = self._standard
+
+    def keep_to(self, filled: Tensor, context: int) -> None:
+        """Read only the start of the cache, whose first `filled` entries are all that the mask can show."""
+        if context > SHORT:
+            count: Any = ((filled + STEP - 1) // STEP * STEP).clamp(STEP, context).item()
+            torch._check(count >= STEP)
+            torch._check(count <= context)
+            self._used, self._context = torch.arange(count, dtype=torch.int32), context
+
+    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         mask = args[0] if args else kwargs.get("attention_mask")
         extras = [x for name, x in kwargs.items() if name not in (*_HARMLESS, "attention_mask")]
         if mask is None or len(args) > 1 or kwargs.get("softcap") or any(map(torch.is_tensor, extras)):
-            return standard(module, query, key, value, *args, **kwargs)
-        return _attention(query, key, value, mask, kwargs.get("scaling")).transpose(1, 2).contiguous(), None
+            return self._standard(module, query, key, value, *args, **kwargs)
+        used = self._used if key.shape[2] == mask.shape[-1] == self._context else None
+        if mask not in self._biases:
+            bias = torch.where(mask, 0.0, MASKED) if mask.dtype == torch.bool else mask
+            self._biases[mask] = bias if used is None else bias.narrow(-1, 0, used.shape[0])
+        if used is not None:  # GATHER copies whole rows, and a SLICE of varying size an element at a time
+            key, value = key.index_select(2, used), value.index_select(2, used)
+        result = _attention(query, key, value, self._biases[mask], kwargs.get("scaling"))
+        return result.transpose(1, 2).contiguous(), None
 
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = attention
-    try:
-        yield
-    finally:
-        ALL_ATTENTION_FUNCTIONS["sdpa"] = standard
 
-
-def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
     """The heads of a group are further rows of one product, so the cache is not copied for each."""
     batch, heads, count, size = query.shape
     rows = (query * (size**-0.5 if scale is None else scale)).reshape(batch, key.shape[1], -1, size)
-    bias = torch.where(mask, 0.0, MASKED) if mask.dtype == torch.bool else mask
-    scores = _product(rows, key.mT, count)
-    weights = (scores.reshape(batch, heads, count, -1) + bias).softmax(-1).reshape(scores.shape)
-    return _product(weights, value, count).reshape(batch, heads, count, -1)
-
-
-def _product(rows: Tensor, cache: Tensor, tokens: int) -> Tensor:
-    """XNNPACK packs a copy of the right side on each call. For one token that costs more than the product."""
-    return (cache.mT @ rows.mT).mT if tokens == 1 else rows @ cache
+    scores = rows @ key.mT
+    if count == 1 and bias.shape[1] == 1:
+        weights = (scores + bias).softmax(-1)
+    else:
+        weights = (scores.reshape(batch, heads, count, key.shape[2]) + bias).softmax(-1).reshape(scores.shape)
+    return (weights @ value).reshape(batch, heads, count, -1)

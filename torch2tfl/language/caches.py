@@ -13,44 +13,41 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.language import CACHE_PREFIX
 from torch2tfl.ops import tfl
 
+TOKENS = 2  # the axis, in [1, heads, context, size]
 # A window or a chunk only changes the mask, so such a layer keeps the whole context too.
 _ATTENDING = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 
 
 @torch.library.custom_op("torch2tfl_language::overwritten", mutates_args=())
-def overwritten(cache: Tensor, new: Tensor, start: Tensor, axis: int) -> Tensor:
+def overwritten(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
     """The cache with `new` from `start` on. What would lie beyond the end is dropped."""
     first = int(start)
-    count = min(new.shape[axis], cache.shape[axis] - first)
-    return cache.slice_scatter(new.narrow(axis, 0, count), axis, first, first + count)
+    count = min(new.shape[TOKENS], cache.shape[TOKENS] - first)
+    return cache.slice_scatter(new.narrow(TOKENS, 0, count), TOKENS, first, first + count)
 
 
-overwritten.register_fake(lambda cache, new, start, axis: torch.empty_like(cache))
+overwritten.register_fake(lambda cache, new, start: torch.empty_like(cache))
 
 
 @register_decomp(overwritten)
-def _in_place(cache: Tensor, new: Tensor, start: Tensor, axis: int) -> Tensor:
-    count = new.shape[axis]
-    last = cache.shape[axis] - count
+def _in_place(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
+    count = new.shape[TOKENS]
+    last = cache.shape[TOKENS] - count
     if count > 1:  # The kernel moves an update back until it fits, so begin that with the entries that lie there.
         steps, back = torch.arange(count, dtype=torch.int32), (start - last).clamp(min=0)
-        joined = torch.cat([cache.narrow(axis, last, count), new], axis)
-        new = joined.index_select(axis, torch.where(steps < back, steps, steps + count - back))
-    return tfl.dynamic_update_slice(cache, new, start * (torch.arange(cache.ndim) == axis).int())
+        joined = torch.cat([cache.narrow(TOKENS, last, count), new], TOKENS)
+        new = joined.index_select(TOKENS, torch.where(steps < back, steps, steps + count - back))
+    return tfl.dynamic_update_slice(cache, new, start * (torch.arange(cache.ndim) == TOKENS).int())
 
 
 class Layer(cache_utils.StaticLayer):
-    """Keys are [1, heads, context, size], and values [1, heads, size, context]: both products then read along rows."""
-
     def __init__(self, keys: Tensor, values: Tensor, start: Tensor) -> None:
         cache_utils.CacheLayerMixin.__init__(self)
-        self.keys, self.values, self.start = keys, values.mT, start
-        self.max_cache_len, self.is_initialized, self.written = keys.shape[2], True, [keys, values]
+        self.keys, self.values, self.start = keys, values, start
+        self.max_cache_len, self.is_initialized = keys.shape[TOKENS], True
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        old_keys, old_values = self.written
-        self.written = [overwritten(old_keys, keys, self.start, 2), overwritten(old_values, values.mT, self.start, 3)]
-        self.keys, self.values = self.written[0], self.written[1].mT
+        self.keys, self.values = overwritten(self.keys, keys, self.start), overwritten(self.values, values, self.start)
         return self.keys, self.values
 
     def get_seq_length(self) -> Tensor:
@@ -82,12 +79,8 @@ class Layout:
         self.windowed = any(getattr(layer, "is_sliding", False) for layer in self.layers)
 
     def empty(self, context: int) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for i in self.used:
-            keys, values = self.layers[i].keys, self.layers[i].values
-            shapes = (1, keys.shape[1], context, keys.shape[3]), (1, values.shape[1], values.shape[3], context)
-            tensors |= {name: torch.zeros(()).expand(shape) for name, shape in zip(_names(i), shapes, strict=True)}
-        return tensors
+        samples = self.contents(self.layers).items()
+        return {name: torch.zeros(()).expand(1, x.shape[1], context, x.shape[3]) for name, x in samples}
 
     def cache(self, tensors: Mapping[str, Tensor], start: Tensor) -> Any:
         layers = list(self.layers)
@@ -97,8 +90,9 @@ class Layout:
             layers[i].is_sliding = self.layers[i].is_sliding
         return cache_utils.Cache(layers=layers)
 
-    def contents(self, cache: Any) -> dict[str, Tensor]:
-        return {name: x for i in self.used for name, x in zip(_names(i), cache.layers[i].written, strict=True)}
+    def contents(self, layers: Any) -> dict[str, Tensor]:
+        pairs = (zip(_names(i), (layers[i].keys, layers[i].values), strict=True) for i in self.used)
+        return {name: x for pair in pairs for name, x in pair}
 
 
 def _is_idle(layer: Any) -> bool:

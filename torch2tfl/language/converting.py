@@ -40,7 +40,7 @@ class LanguageModel:
     ) -> pipeline.Conversion:
         on_stage("capture")
         conversion = pipeline.run_conversion(
-            programs(self._model, *self._window), (), None, options, verification=None, on_stage=on_stage
+            self._programs(options), (), None, options, verification=None, on_stage=on_stage
         )
         on_stage("verify by generating")
         report = self.verify(conversion.model, verification) if verification else None
@@ -49,7 +49,7 @@ class LanguageModel:
 
     def check(self, options: pipeline.Options, on_stage: Callable[[str], None]) -> Findings:
         try:
-            exported = programs(self._model, *self._window)
+            exported = self._programs(options)
         except ConversionError as error:
             return Findings(pipeline.problems_of(error))
         return pipeline.run_check(exported, (), None, options, on_stage)
@@ -62,6 +62,10 @@ class LanguageModel:
             self._bundle.save(file._file.path, window_of(file)[1], path)
         else:
             file.save(path)
+
+    def _programs(self, options: pipeline.Options) -> dict[str, Any]:
+        """Only today's CPU runtime takes sizes that change from call to call."""
+        return programs(self._model, *self._window, static=bool(options.target.runtimes))
 
     def _tokenizer(self) -> Any:
         """The one beside the model, if there is one. Without its files, transformers may make an empty one."""

@@ -12,12 +12,13 @@ from torch2tfl.borrowing import borrowed
 from torch2tfl.capture import capture
 from torch2tfl.errors import ConversionError
 from torch2tfl.language import CONTEXT, DECODE, PREFILL, PREFILL_PREFIX
-from torch2tfl.language.attention import over_the_cache
+from torch2tfl.language.attention import Attention
 from torch2tfl.language.caches import Layout
 from torch2tfl.sources.source import blame
 
 
-def programs(model: Any, context: int | None, prefill: int | None) -> dict[str, ExportedProgram]:
+def programs(model: Any, context: int | None, prefill: int | None, static: bool) -> dict[str, ExportedProgram]:
+    """Unless `static`, attention's sizes follow how much of the cache is filled."""
     name = type(model).__name__
     limit, why = min(_limits(model), default=(2**31, ""))
     if context and context > limit:
@@ -26,30 +27,33 @@ def programs(model: Any, context: int | None, prefill: int | None) -> dict[str, 
     prefill = prefill or min(PREFILL, max(context // 2, 1))
     if prefill >= context:
         raise ConversionError(f"a prefill of {prefill} must be shorter than the context, which is {context}")
-    with borrowed(model), over_the_cache():
+    with borrowed(model):
         for module in model.modules():
             _keep_frequencies(module)
         with blame(f"{name} fails with a static cache"):
             layout = Layout(model)
         counts = {f"{PREFILL_PREFIX}{prefill}": prefill, DECODE: 1}
-        return {key: _program(model, layout, count, context, key == DECODE) for key, count in counts.items()}
+        return {key: _program(model, layout, n, context, key == DECODE, static) for key, n in counts.items()}
 
 
-def _program(model: Any, layout: Layout, count: int, context: int, with_logits: bool) -> ExportedProgram:
+def _program(model: Any, layout: Layout, count: int, context: int, with_logits: bool, static: bool) -> ExportedProgram:
     takes = inspect.signature(model.forward).parameters
     # A model takes a mask with four axes as it is. Given the keys in sight, it adds its own windows, or positions.
     whole_mask = not layout.windowed and "position_ids" in takes
 
     def forward(self: Any, tokens: Tensor, input_pos: Tensor, mask: Tensor, **caches: Tensor) -> dict[str, Tensor]:
-        cache = layout.cache(caches, input_pos[:1])
-        result = model.forward(
-            tokens,
-            attention_mask=mask if whole_mask else mask.amax((1, 2)) > -1,
-            use_cache=True,
-            **{layout.keyword: cache},
-            **({"position_ids": input_pos[None]} if "position_ids" in takes else {}),
-        )
-        return layout.contents(cache) | ({"logits": result.logits} if with_logits else {})
+        cache, attention = layout.cache(caches, input_pos[:1]), Attention()
+        if not static:
+            attention.keep_to(input_pos[:1] + count, context)
+        with attention.installed():
+            result = model.forward(
+                tokens,
+                attention_mask=mask if whole_mask else mask.amax((1, 2)) > -1,
+                use_cache=True,
+                **{layout.keyword: cache},
+                **({"position_ids": input_pos[None]} if "position_ids" in takes else {}),
+            )
+        return layout.contents(cache.layers) | ({"logits": result.logits} if with_logits else {})
 
     # It holds the model's own tensors and submodules, so that their paths stay the ones that the user knows.
     step = type(type(model).__name__, (torch.nn.Module,), {"forward": forward})()
