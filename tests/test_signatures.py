@@ -118,6 +118,24 @@ def test_quantized_weights_are_stored_once(mode, calibrated, share):
     assert (got - want).norm() < 0.2 * want.norm()
 
 
+@pytest.mark.parametrize("mode", [None, "dynamic-int8"])
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda layer: nn.Sequential(layer, nn.BatchNorm1d(WIDTH, eps=0.5)),
+        lambda layer: nn.Sequential(nn.BatchNorm1d(WIDTH, eps=0.5), layer),
+        lambda layer: nn.Sequential(nn.LayerNorm(WIDTH), layer),
+    ],
+)
+def test_a_layer_with_other_neighbours_in_each_signature_is_stored_once(around, mode):
+    layer, x = nn.Linear(WIDTH, WIDTH), sample()
+    modules = {"bare": nn.Sequential(nn.Tanh(), layer), "flanked": around(layer).eval()}
+    model = torch2tfl.convert({key: export(module, (x,)) for key, module in modules.items()}, quantize=mode)
+    assert len(bytes(model)) < (0.35 if mode else 1.1) * WEIGHTS
+    for key, module in modules.items():
+        assert (model.signatures[key](x) - module(x)).norm() < (0.02 if mode else 1e-5) * module(x).norm()
+
+
 def test_a_pattern_may_match_in_one_signature_only():
     layers = {"first": nn.Linear(WIDTH, WIDTH), "second": nn.Linear(WIDTH, WIDTH)}
     programs = {key: export(nn.Sequential(OrderedDict({key: x})), (sample(),)) for key, x in layers.items()}

@@ -1,5 +1,6 @@
 """The commands: parse, call the library, print. torch is imported only once the command line has been accepted."""
 
+import atexit
 import dataclasses
 import fnmatch
 import gc
@@ -53,6 +54,7 @@ def _explain(error: Exception) -> str:
 def main() -> None:
     """Convert PyTorch models to .tflite files, and check them in the real LiteRT interpreter."""
     gc.set_threshold(50_000)  # Importing and exporting make millions of objects that last: a tenth of the time.
+    atexit.register(gc.freeze)  # nor need they be collected on the way out
 
 
 @main.command(epilog=flags.MODEL_HELP)

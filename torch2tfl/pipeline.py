@@ -173,9 +173,9 @@ class _Run:
         with self.stage("lower"):
             graphs = self._lowered(captured)
         with self.stage("optimise"):
-            for key, graph in graphs.items():
-                graph = optimise(boundary.exposed(graph, self.interfaces[key]), target.xnnpack)
-                graphs[key] = with_own_results(fit(target.adapt(fit(graph))))
+            graphs = {key: boundary.exposed(graph, self.interfaces[key]) for key, graph in graphs.items()}
+            graphs = signatures.optimise_together(graphs, functools.partial(optimise, xnnpack=target.xnnpack))
+            graphs = {key: with_own_results(fit(target.adapt(fit(graph)))) for key, graph in graphs.items()}
             self._refuse([problem for graph in graphs.values() for problem in obstacles(graph)])
         floats = dict(graphs)
         if not self.problems:

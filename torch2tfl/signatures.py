@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -12,7 +12,7 @@ from torch2tfl.capture import Captured, Source, as_source, name_of
 from torch2tfl.errors import ConversionError
 from torch2tfl.lower import Lowered, lower, stored_tensors
 from torch2tfl.metadata import DEFAULT_SIGNATURE
-from torch2tfl.ops.graph import Constant
+from torch2tfl.ops.graph import Constant, Graph
 
 Sources = Source | Mapping[str, ExportedProgram]
 
@@ -76,6 +76,24 @@ def lower_together(captured: Mapping[str, Captured]) -> dict[str, Lowered]:
         taken[first.name] += 1
         first.name += f";{taken[first.name]}" * (taken[first.name] > 1)
     return lowered
+
+
+def optimise_together(graphs: Mapping[str, Graph], optimise: Callable[[Graph], Graph]) -> dict[str, Graph]:
+    """A weight that the signatures would fold different things into counts as tied, and so stays one tensor."""
+    results = {key: optimise(graph) for key, graph in graphs.items()}
+    if len(graphs) == 1:
+        return results
+    forms: dict[Hashable, set[Hashable]] = {}
+    for key, graph in graphs.items():
+        made: dict[str, set[Hashable]] = {}
+        for x in results[key].weights():
+            made.setdefault(x.name, set()).add(x.lineage)
+        for x in graph.weights():
+            forms.setdefault(x.lineage, set()).add(frozenset(made.get(x.name, ())))
+    for key, graph in graphs.items():
+        if tied := [x for x in graph.weights() if len(forms[x.lineage]) > 1]:
+            results[key] = optimise(dataclasses.replace(graph, shared=tied))
+    return results
 
 
 def weight_bytes(captured: Mapping[str, Captured]) -> int:

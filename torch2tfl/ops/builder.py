@@ -82,7 +82,7 @@ def rebuild(graph: Graph, rewrite: Rewrite | None = None, inputs: Sequence[Value
     Meanwhile `Value.uses` counts a value's readers, both those already added and those still to come.
     """
     readers: dict[int, int] = {}
-    for value in filter(None, (*graph.outputs, *(x for node in graph.nodes for x in node.inputs))):
+    for value in filter(None, (*graph.outputs, *graph.shared, *(x for node in graph.nodes for x in node.inputs))):
         readers[id(value)] = readers.get(id(value), 0) + 1
         value.uses = readers[id(value)]
     new = dict(zip(map(id, graph.inputs), inputs or graph.inputs, strict=True))

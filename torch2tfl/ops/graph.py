@@ -271,6 +271,11 @@ class Graph:
                     needed.update(node.symbols(), symbols_in([value.shape for value in node.outputs]))
         return replace(self, nodes=kept[::-1])
 
+    def weights(self) -> list[Constant]:
+        """The large constants, each once."""
+        inputs = (x for node in self.walk() for x in node.inputs)
+        return list(dict.fromkeys(x for x in inputs if isinstance(x, Constant) and x.numel() > SMALL))
+
     def walk(self) -> Iterator[Node]:
         """Every node, those of nested graphs too."""
         for node in self.nodes:

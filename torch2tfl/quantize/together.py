@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from torch2tfl.errors import ConversionError
-from torch2tfl.ops.graph import SMALL, Constant, Graph
+from torch2tfl.ops.graph import Constant, Graph
 from torch2tfl.quantize.options import Quantization
 from torch2tfl.quantize.plan import asked_for, dynamic_inputs, feasible, refuse_idle_patterns
 from torch2tfl.quantize.remembering import remembered, remembering
@@ -65,24 +65,19 @@ def _in_turns(graphs: Mapping[str, Graph], samples: Mapping[str, Samples | None]
         state.update(zip(names, runners[key].state, strict=True))
 
 
-def _constants(graph: Graph) -> list[Constant]:
-    return list({x.key: x for node in graph.walk() for x in node.inputs if isinstance(x, Constant)}.values())
-
-
 def _shared_weights(graphs: Mapping[str, Graph]) -> list[Constant]:
     """The large constants whose contents several graphs hold."""
     holders: dict[Hashable, list[tuple[str, Constant]]] = {}
     for key, graph in graphs.items():
-        for x in _constants(graph):
-            if x.numel() > SMALL:
-                holders.setdefault(remembered("digest", x, partial(_digest, x)), []).append((key, x))
+        for x in graph.weights():
+            holders.setdefault(remembered("digest", x, partial(_digest, x)), []).append((key, x))
     return [x for group in holders.values() if len({key for key, _ in group}) > 1 for _, x in group]
 
 
 def _treated_unequally(graphs: Mapping[str, Graph], options: Quantization) -> list[Constant]:
     """The weights that would be smoothed or rotated in one graph, and otherwise in another."""
     plans = [(graph, feasible(graph, asked_for(graph, options), options, None)) for graph in graphs.values()]
-    weights = [[x for x in _constants(graph) if x.numel() > SMALL] for graph in graphs.values()]
+    weights = [graph.weights() for graph in graphs.values()]
     tied: list[Constant] = []
     while True:  # tying a layer changes the treatment of those that share its input
         treatments: dict[Hashable, set[Hashable]] = {}
