@@ -204,3 +204,24 @@ def test_the_encoder_decoder_example_generates_what_transformers_does():
         for token, logits in zip(want.sequences[0], want.logits, strict=False):
             got = model.signatures["decode"](token.view(1, 1))["logits"][0]
             torch.testing.assert_close(got, logits, atol=1e-3 * float(logits.std()), rtol=1e-3)
+
+
+LAYERS = """
+import collections.abc, torch
+
+class Layers(torch.nn.ModuleDict, collections.abc.Mapping):
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+    def forward(self, x):
+        return self["only"](x)
+
+def get_model():
+    return Layers({"only": torch.nn.Linear(3, 2)})
+"""
+
+
+def test_a_module_that_is_a_mapping_too_is_one_model():
+    Path("layers.py").write_text(LAYERS)
+    result = CliRunner().invoke(main, ["convert", "layers.py", "out.tflite", "--input", "1,3"])
+    assert result.exit_code == 0, result.output
+    assert list(torch2tfl.load("out.tflite").signatures) == ["serving_default"]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from torch import nn
 from torch.export import ExportedProgram
 
 from torch2tfl.capture import Captured, Source, as_source, name_of
@@ -17,9 +18,14 @@ from torch2tfl.ops.graph import Constant, Graph
 Sources = Source | Mapping[str, ExportedProgram]
 
 
+def is_signatures(source: Any) -> bool:
+    """A module that is a mapping too is still one model."""
+    return isinstance(source, Mapping) and not isinstance(source, nn.Module)
+
+
 def as_sources(source: Any, has_examples: bool = False) -> dict[str, Source]:
     """Each signature's source, by its name."""
-    if not isinstance(source, Mapping):
+    if not is_signatures(source):
         return {DEFAULT_SIGNATURE: as_source(source)}
     if not source:
         raise ConversionError("the mapping of signatures is empty")

@@ -75,7 +75,7 @@ def apply_inputs(source: Source, given: list[InputArgument], dims: dict[str, Dim
 
 
 def require_examples(source: Source) -> None:
-    if isinstance(source.model, ExportedProgram | Mapping) and not (source.args or source.kwargs):
+    if not (isinstance(source.model, nn.Module) or source.args or source.kwargs):
         return  # its graph has the shapes
     parameters = list(_parameters(source.model).values())
     named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]

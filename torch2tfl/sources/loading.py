@@ -1,10 +1,10 @@
 """From the command line's arguments to a model with its weights and examples."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from torch import nn
 
+from torch2tfl.signatures import is_signatures
 from torch2tfl.sources.arguments import Arguments, WrongUsage
 from torch2tfl.sources.huggingface import load_huggingface
 from torch2tfl.sources.inputs import apply_inputs
@@ -25,7 +25,7 @@ def load_source(arguments: Arguments) -> Source:
     else:
         source = _build(arguments)
     if arguments.inputs:
-        if isinstance(source.model, Mapping):
+        if is_signatures(source.model):
             raise WrongUsage("--input does not apply to signatures, which have the inputs that they were exported with")
         apply_inputs(source, arguments.inputs, arguments.dims)
     return source

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from torch2tfl.capture import as_source
 from torch2tfl.errors import ConversionError
-from torch2tfl.signatures import as_sources
+from torch2tfl.signatures import as_sources, is_signatures
 from torch2tfl.sources.arguments import ModelArgument, WrongUsage
 from torch2tfl.sources.randomness import seed
 from torch2tfl.sources.source import Source, blame
@@ -118,7 +118,7 @@ def _construct(build: Any, name: str, model_args: dict[str, Any]) -> Any:
 
 
 def _unpack(found: Any, name: str) -> Source:
-    if isinstance(found, ExportedProgram | Mapping):
+    if isinstance(found, ExportedProgram) or is_signatures(found):
         as_sources(found)
         return Source(found)
     match found if isinstance(found, tuple | list) else (found,):
