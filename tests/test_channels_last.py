@@ -14,7 +14,7 @@ import torch2tfl
 from torch2tfl import ConversionError, Quantization
 from torch2tfl.cli import main
 
-X = torch.randn(2, 3, 8, 10)
+X = torch.randn(2, 3, 8, 10, generator=torch.Generator().manual_seed(0))
 
 
 def cnn(*head):

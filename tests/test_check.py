@@ -38,7 +38,8 @@ def check(*words):
 
 def test_a_model_that_converts():
     result = check(write(NET), "--input", "2,3")
-    assert (result.exit_code, result.stdout) == (0, "Nothing stands in the way.\n")
+    assert result.exit_code == 0
+    assert result.stdout.startswith("Nothing stands in the way.\n\nThe model has random weights")
     assert os.listdir() == ["net.py"]
 
 

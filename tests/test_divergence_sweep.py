@@ -83,4 +83,5 @@ def test_planted_faults(name, mode, request):
             found = "alone" if len(named) == 1 else "among 2 or 3" if len(named) < 4 else "among more"
             tally[found if path in named else f"missed {path} for {named}" if named else "none named"] += 1
     print(f"\n{name} {mode}: {dict(tally)}")
-    assert tally and not any(outcome.startswith("missed") for outcome in tally)
+    assert tally.total() - tally["none named"] >= FAULTS / 2
+    assert not any(outcome.startswith("missed") for outcome in tally)

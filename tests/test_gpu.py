@@ -235,14 +235,24 @@ class Mixed(nn.Module):
         return self.head(F.scaled_dot_product_attention(x, x, x, is_causal=True))
 
 
-@pytest.mark.parametrize("mode", ["fp16", "dynamic-int8", "int8", "dynamic-int4", "int16x8"])
+@pytest.mark.parametrize("mode", ["fp16", "dynamic-int8", "int8", "int16x8"])
 def test_quantized_files(mode):
     module, ids = Mixed().eval(), randint(70, (1, 6))
     model = convert(module, ids, quantize=mode, calibration=[(ids,)] if mode.startswith("int") else None)
     outcome, (want,) = accelerator.run(bytes(model), [ids]), answer(module, ids)
-    assert outcome.whole == (not list(ACCELERATOR.rejections(read(model)))) == (mode not in ("dynamic-int4", "int16x8"))
+    assert outcome.whole == (not list(ACCELERATOR.rejections(read(model)))) == (mode != "int16x8")
     for got in (model(ids), *map(torch.from_numpy, outcome.outputs or ())):
-        assert (got - want).norm() < (0.002 if mode == "fp16" else 0.2 if "4" in mode else 0.06) * want.norm()
+        assert (got - want).norm() < (0.002 if mode == "fp16" else 0.06) * want.norm()
+
+
+def test_int4_is_refused_since_the_accelerator_cannot_load_it():
+    module, ids = Mixed().eval(), randint(70, (1, 6))
+    with pytest.raises(torch2tfl.ConversionError, match="dynamic-int4 crashes"):
+        convert(module, ids, quantize="dynamic-int4")
+    assert "dynamic-int4 crashes" in str(torch2tfl.check(module, ids, quantize="dynamic-int4", target="gpu"))
+    for_cpu = torch2tfl.convert(module, ids, quantize="dynamic-int4")
+    assert any("int4" in finding.reason for finding in ACCELERATOR.rejections(read(for_cpu)))
+    assert not accelerator.run(bytes(for_cpu), [ids]).whole
 
 
 @pytest.mark.parametrize("options", [{"stride": 2}, {"groups": 2}])

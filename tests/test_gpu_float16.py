@@ -54,7 +54,7 @@ def test_masks_and_norms_survive_without_a_warning(name, monkeypatch):
 
     def watch(graph, inputs):
         results.extend(Runner(graph, step)(inputs))
-        return rewriting.watch(graph, inputs)
+        return rewriting.overflows(graph, inputs)
 
     monkeypatch.setattr(rewriting, "TARGET", dataclasses.replace(rewriting.TARGET, watch=watch))
     assert warnings_of(function, *args) == []

@@ -120,17 +120,21 @@ def test_opinfo_sample(dtype):
     """Each is right, or refused."""
     import opinfo_samples
 
+    tried = converted = 0
     for operator in opinfo_samples.operators(dtype).values():
         for sample in itertools.islice(opinfo_samples.samples(operator, dtype, 0, constants=True), 1):
             if any(x.dtype == torch.int64 and (x.int() != x).any() for x in sample.inputs):
                 continue
+            tried += 1
             try:
                 model = convert(sample, *sample.inputs)
             except ConversionError:
                 continue
+            converted += 1
             (got,) = in_micro(model, sample.inputs)
             if sample.repeatable:
                 assert_same(widened(got), widened(sample.answer(sample.inputs)), 1e-3, sample.summary)
+    assert converted > tried / 2
 
 
 class Streaming(nn.Module):
@@ -275,8 +279,21 @@ def test_refusals_name_the_line(function, reason):
 
 
 @pytest.mark.parametrize(
-    ("function", "warned"), [(lambda ids: ids * ids, True), (lambda ids: ids.clamp(0, 99) * 3, False)]
+    ("function", "warned"),
+    [
+        (lambda ids: ids * ids, True),
+        (lambda ids: torch.zeros(2, dtype=torch.int64).index_add(0, ids % 2, ids), True),
+        (lambda ids: ids.clamp(0, 99) * 3, False),
+        (lambda ids: torch.linspace(0, 1, 20).view(10, 2)[ids + 2], False),
+    ],
 )
 def test_arithmetic_that_may_wrap_gets_a_warning(function, warned):
     (verdict,) = torch2tfl.check(Function(function), torch.arange(6), target="micro").targets
     assert ["beyond 2**31" in warning.hint for warning in verdict.warnings] == [True] * warned
+
+
+def test_a_program_without_its_example_gets_the_warning_too():
+    program = torch.export.export(Function(lambda ids: ids * ids), (torch.arange(6),))
+    program.example_inputs = None
+    (verdict,) = torch2tfl.check(program, target="micro").targets
+    assert ["beyond 2**31" in warning.hint for warning in verdict.warnings] == [True]

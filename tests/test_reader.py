@@ -6,8 +6,8 @@ import pytest
 from made_files import RELU, calling, graph, op, packed, schema, table, tensor, written
 
 from torch2tfl import ConversionError, runtime
+from torch2tfl.inspection.memory import peaks
 from torch2tfl.reader import read_file
-from torch2tfl.targets.liveness import peak_bytes
 
 
 def only_tensor(tmp_path, data, *args, **fields):
@@ -98,7 +98,7 @@ def test_peak_bytes(tmp_path):
     # 0 is read again by the last operator, so it is live beside 1 and 2. The state, 4, is live throughout.
     tensors = [tensor([1]), tensor([10]), tensor([100]), tensor([2]), tensor([1000], isVariable=True)]
     operators = [op("TILE", [0], [1]), op("TILE", [1], [2]), op("ADD_N", [2, 0, 4], [3])]
-    assert peak_bytes(read_file(written(tmp_path, graph(tensors, operators, [0], [3]))).subgraphs[0]) == 4 * 1111
+    assert peaks(read_file(written(tmp_path, graph(tensors, operators, [0], [3])))) == {0: 4 * 1111}
 
 
 def shared_tensor(count):

@@ -38,7 +38,7 @@ class Findings:
             parts.append(_rejections(verdict, every_place) if verdict.rejected else _acceptance(verdict, bool(general)))
             parts += [_warnings(verdict, every_place)] if verdict.warnings else []
         parts[:0] = [] if self.problems else ["Nothing stands in the way."]
-        return "\n\n".join(parts + self.notices)
+        return "\n\n".join([*parts, *map(_capital, self.notices)])
 
 
 def binding(runtimes: Sequence[Runtime], verdicts: Sequence[Verdict], *roles: Role) -> list[Verdict]:

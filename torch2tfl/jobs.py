@@ -1,6 +1,7 @@
 """What `convert`, `check` and `verify` do with a command line: load the model, and run the pipeline that fits it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,10 @@ class Job:
 
     def check(self, on_stage: OnStage) -> Findings:
         if self._language:
-            return self._language.check(self._options, on_stage)
-        return pipeline.run_check(self.source.model, self.source.args, self.source.kwargs, self._options, on_stage)
+            found = self._language.check(self._options, on_stage)
+        else:
+            found = pipeline.run_check(self.source.model, self.source.args, self.source.kwargs, self._options, on_stage)
+        return replace(found, notices=self.source.notices + found.notices)
 
     def save(self, model: Model, path: Path) -> None:
         if self._language:

@@ -164,7 +164,9 @@ class _Run:
         self.seconds[name] = time.perf_counter() - start
 
     def build(self) -> Model:
-        target = self.options.target
+        target, quantization = self.options.target, self.options.quantization
+        if quantization and "dynamic-int4" in quantization.modes and not target.int4:
+            self._refuse([Problem("", f"dynamic-int4 crashes {target.runtimes[0].title}. Use dynamic-int8 or fp16.")])
         with self.stage("capture"):
             shapes = self.options.dynamic_shapes
             captured = {key: capture(one, self.args, self.kwargs, shapes) for key, one in self.sources.items()}
@@ -179,7 +181,7 @@ class _Run:
             self._refuse([problem for graph in graphs.values() for problem in obstacles(graph)])
         floats = dict(graphs)
         if not self.problems:
-            with self.stage("quantize") if self.options.quantization else contextlib.nullcontext():
+            with self.stage("quantize") if quantization else contextlib.nullcontext():
                 graphs = self._quantized(graphs)
         if self.summary and len(graphs) > 1:
             self.summary = dataclasses.replace(self.summary, float_bytes=signatures.weight_bytes(captured))
@@ -238,12 +240,12 @@ class _Run:
 
         target, written = self.options.target, read_file(file.path)
         self.verdicts = [verdict(runtime, written, locate) for runtime in target.runtimes]
-        for key, graph in floats.items() if target.watch and not self.problems else ():
-            interface = self.interfaces[key]
-            examples = self.real[key] or example_tensors(self.sources[key], self.args, self.kwargs)
-            for example in examples:
-                found = target.watch(graph, boundary.as_graph_takes(example, interface, graph))  # type: ignore[misc]
-                self.verdicts[0].warnings.extend(one for one in found if one not in self.verdicts[0].warnings)
+        for key, graph in () if self.problems else floats.items():
+            found = target.doubts(graph)
+            if target.watch:
+                for example in self.real[key] or example_tensors(self.sources[key], self.args, self.kwargs):
+                    found += target.watch(graph, boundary.as_graph_takes(example, self.interfaces[key], graph))
+            self.verdicts[0].warnings.extend(one for one in found if one not in self.verdicts[0].warnings)
 
 
 def problems_of(error: ConversionError) -> list[Problem]:

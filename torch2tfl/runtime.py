@@ -71,11 +71,11 @@ def quantized_types(path: Path) -> tuple[set[str], set[str]]:
 class Session:
     """One interpreter, and so one copy of the file's state."""
 
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, **options: Any) -> None:
         from ai_edge_litert.interpreter import Interpreter
 
         with _as_refusal("load"), _without_info_lines():
-            self._interpreter = Interpreter(model_path=str(path), num_threads=threads)
+            self._interpreter = Interpreter(model_path=str(path), num_threads=threads, **options)
         self._runners: dict[str | None, Any] = {}
 
     def run(self, entry: Entry, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -61,17 +61,17 @@ def _merged(inputs: Sequence[Value], out: Value, kept: int, limit: int) -> list[
     return [reshaped(x, (*(numel([x.shape[a] for a in group]) for group in groups), *x.shape[lead:])) for x in inputs]
 
 
-def _around(x: Value, axis: int) -> Value:
+def around(x: Value, axis: int) -> Value:
     return reshaped(x, (numel(x.shape[:axis]), x.shape[axis], numel(x.shape[axis + 1 :])))
 
 
 def _axis_by_axis(node: Node) -> Value:
     """Each step sees three axes: all before the one that it works on, that one, and all after."""
     if "axis" in node.attrs:
-        return node.again(*(_around(x, node.axis) for x in node.inputs), axis=1)
+        return node.again(*(around(x, node.axis) for x in node.inputs), axis=1)
     x = node.x
     for axis in node.attrs.get("axes", range(x.ndim)):
-        view = _around(x, axis)
+        view = around(x, axis)
         idle = {name: [size if i is None else i for size in view.shape] for name, i in node.op.per_axis.items()}
         lists = {name: [first, node.attrs[name][axis], last] for name, (first, _, last) in idle.items()}
         if "axes" in node.attrs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from torch2tfl.errors import Problem
@@ -22,17 +22,18 @@ class Target:
     adapt: Callable[[Graph], Graph] = lambda graph: graph  # the float graph, which fits the builtin kernels
     finish: Callable[[Graph], Graph] = lambda graph: graph  # after quantization
     arrange: Callable[[Graph], Graph] = lambda graph: graph  # last of all, once no more nodes are added
-    watch: Callable[[Graph, Sequence[Tensor]], list[Problem]] | None = None  # warnings from running the adapted graph
+    doubts: Callable[[Graph], list[Problem]] = lambda graph: []  # warnings from reading the adapted graph
+    watch: Callable[[Graph, Sequence[Tensor]], list[Problem]] | None = None  # warnings from running it
     xnnpack: bool = True  # whether forms that suit XNNPACK are worth having
     in_place: bool = True  # whether the builtin kernels that overwrite their inputs may run the file
     mixes: bool = True  # whether layers with float activations keep their 8-bit weights
+    int4: bool = True  # whether a file with blocks of 4-bit weights can be loaded without a crash
 
     def then(self, other: Target) -> Target:
-        """For a file that must suit both."""
-        return Target(
-            self.runtimes + other.runtimes,
-            lambda graph: other.adapt(self.adapt(graph)),
-            lambda graph: other.finish(self.finish(graph)),
-            watch=self.watch or other.watch,
-            xnnpack=self.xnnpack and other.xnnpack,
+        """For a file that must suit both. Of `other`, only the runtimes, `adapt` and `finish` count."""
+        return replace(
+            self,
+            runtimes=self.runtimes + other.runtimes,
+            adapt=lambda graph: other.adapt(self.adapt(graph)),
+            finish=lambda graph: other.finish(self.finish(graph)),
         )

@@ -8,8 +8,8 @@ from torch2tfl.ops.bounds import bounds, limits, within
 from torch2tfl.ops.graph import Graph, Node, Origin
 
 INT32 = limits(torch.int32)
-_GROWING = (tfl.add, tfl.sub, tfl.mul, tfl.sum, tfl.cumsum, tfl.reduce_prod, tfl.cast)
-_LOOKUPS = (tfl.gather, tfl.gather_nd, tfl.batch_gather, tfl.scatter_nd)
+_GROWING = (tfl.add, tfl.sub, tfl.mul, tfl.sum, tfl.cumsum, tfl.reduce_prod, tfl.cast, tfl.scatter_nd, tfl.segment_prod)
+_LOOKUPS = {op.code for op in (tfl.gather, tfl.gather_nd, tfl.scatter_nd)}  # by code, as a target may copy an op
 
 
 class _Unproved(Origin):
@@ -30,6 +30,6 @@ def doubts(graph: Graph) -> list[Problem]:
     counted, found = set(map(id, graph.outputs)), []
     for node in reversed(graph.nodes):
         if any(id(y) in counted for y in node.outputs):
-            counted.update(id(x) for x in node.inputs if node.op not in _LOOKUPS or x is not node.index)
+            counted.update(id(x) for x in node.inputs if node.op.code not in _LOOKUPS or x is not node.index)
             found += [one.origin for one in Graph([], [node], []).walk() if isinstance(one.origin, _Unproved)]
     return list(dict.fromkeys(origin.problem(hint) for origin in reversed(found)))

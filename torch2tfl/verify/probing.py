@@ -31,15 +31,14 @@ class ProbingSession(runtime.Session):
     """Keeps every tensor. XNNPACK shows only the edges of what it is given, so it gets one operator at a time."""
 
     def __init__(self, path: Path, xnnpack: bool = True) -> None:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+        from ai_edge_litert.interpreter import OpResolverType
 
         options: dict[str, Any] = {"experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
         if xnnpack:
             options = {"experimental_preserve_all_tensors": True, "experimental_disable_delegate_node_fusion": True}
-        with runtime._as_refusal("load"), runtime._without_info_lines(), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._interpreter = Interpreter(model_path=str(path), num_threads=torch.get_num_threads(), **options)
-        self._runners = {}
+            super().__init__(path, torch.get_num_threads(), **options)
 
     def values(self, tensor: reader.Tensor, subgraph: int) -> Tensor:
         """What it stood for in the last call, in float32."""

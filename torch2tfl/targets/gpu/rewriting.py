@@ -1,11 +1,7 @@
 """The steps that make a graph suit the GPU, in order."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
-from torch2tfl.errors import Problem
 from torch2tfl.ops.graph import Graph, Node
 from torch2tfl.targets.gpu import indexing, kernels, layers  # noqa: F401 - importing a module registers its rules
 from torch2tfl.targets.gpu.axes import AXES
@@ -42,8 +38,4 @@ def _with_own_nodes(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-def watch(graph: Graph, inputs: Sequence[Tensor]) -> list[Problem]:
-    return doubts(graph) + overflows(graph, inputs)
-
-
-TARGET = Target((ACCELERATOR, CLASSIC), adapt, finish, watch=watch, xnnpack=False)
+TARGET = Target((ACCELERATOR, CLASSIC), adapt, finish, doubts=doubts, watch=overflows, xnnpack=False, int4=False)

@@ -59,15 +59,11 @@ def _within_rank(node: Node, kernel: Kernel | None) -> Value | None:
     if max(x.ndim for x in (*node.inputs, *node.outputs) if x) <= limit:
         return None
     if node.op is tfl.gather:
-        rows = reshaped(node.x, _around(node.x, node.axis))
+        rows = ranks.around(node.x, node.axis)
         return reshaped(tfl.gather(rows, reshaped(node.index, [math.prod(node.index.shape)]), axis=1), node.out.shape)
     if node.op in (tfl.arg_max, tfl.arg_min):
-        return reshaped(node.again(reshaped(node.x, _around(node.x, node.axis)), axis=1), node.out.shape)
+        return reshaped(node.again(ranks.around(node.x, node.axis), axis=1), node.out.shape)
     return ranks.fitted(node, limit)
-
-
-def _around(x: Value, axis: int) -> list[int]:
-    return [math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])]
 
 
 def _cast(node: Node) -> Value | None:
@@ -135,6 +131,4 @@ _REWRITES = {
     tfl.batch_matmul: _batch_matmul,
 }
 
-TARGET = Target(
-    (MICRO,), adapt, finish, schedule, lambda graph, inputs: doubts(graph), xnnpack=False, in_place=False, mixes=False
-)
+TARGET = Target((MICRO,), adapt, finish, schedule, doubts, xnnpack=False, in_place=False, mixes=False)

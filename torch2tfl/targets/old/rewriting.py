@@ -1,6 +1,5 @@
 """The same results from the kernels of TensorFlow Lite 2.14."""
 
-import copy
 import functools
 import operator
 from typing import Any
@@ -9,7 +8,6 @@ import torch
 
 from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import rebuild
-from torch2tfl.ops.declare import Op
 from torch2tfl.ops.graph import Node, Value
 from torch2tfl.ops.layers import window_of
 from torch2tfl.ops.shaping import casted, expanded, reshaped
@@ -22,29 +20,13 @@ from torch2tfl.targets.old.limits import OLD
 from torch2tfl.targets.target import Target
 
 DIGIT = 22  # bits, which float32 holds exactly
-
-
-def _limited(op: Op, rank: int) -> Op:
-    limited = copy.copy(op)
-    limited.max_rank = rank
-    return limited
-
-
-# Stand-ins that declare the lower limits, for `ranks` to meet. No dtype is spared, as quantization comes later.
-_LIMITED = {
-    tfl.mul: _limited(tfl.mul, kernels.BROADCAST_RANKS["MUL"]),
-    tfl.softmax: _limited(tfl.softmax, kernels.INT16_SOFTMAX_RANK),
-}
-_REAL = {limited: op for op, limited in _LIMITED.items()}
+# No dtype is spared, as quantization comes later.
+_RANKS = {tfl.mul: kernels.BROADCAST_RANKS["MUL"], tfl.softmax: kernels.INT16_SOFTMAX_RANK}
 
 
 def _adapted(node: Node) -> Any:
-    if node.op in _REAL:
-        return _REAL[node.op].emit(node.inputs, node.attrs)
-    if node.op in _LIMITED and not (node.op is tfl.mul and same_shape(node.x.shape, node.y.shape)):
-        limited = Node(_LIMITED[node.op], node.inputs, node.attrs, node.origin)
-        limited.outputs = node.outputs
-        return ranks.fitted(limited)
+    if node.op in _RANKS and not (node.op is tfl.mul and same_shape(node.x.shape, node.y.shape)):
+        return ranks.fitted(node, _RANKS[node.op])
     if node.op is tfl.bitwise_and:
         return (_and_by_digits if node.out.dtype == torch.int64 else _and_by_xor)(node.x, node.y)
     if node.op is tfl.prelu and all(map(is_one, node.y.shape)) and not same_shape(node.x.shape[-1:], node.y.shape[-1:]):
