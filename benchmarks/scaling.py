@@ -1,4 +1,4 @@
-"""How conversion grows with the graph, and its memory with the weights: `python -m benchmarks.scaling [NODES ...]`."""
+"""How conversion grows with the graph: `python -m benchmarks.scaling [NODES ...]`."""
 
 import sys
 
@@ -36,23 +36,11 @@ def by_nodes(nodes: int) -> tuple[float, float]:
     return export, cost(lambda: torch2tfl.convert(programs[0], verify=False))[0]
 
 
-def by_weights(layers: int) -> tuple[float, float, float]:
-    """MB of all weights, of the largest, and at the peak of a conversion that has to rearrange and scale each."""
-    warm_up()
-    parts = (layer for _ in range(layers) for layer in (nn.Conv2d(1536, 1536, 3, padding=1), nn.BatchNorm2d(1536)))
-    module = nn.Sequential(*parts)
-    sizes = [weight.nbytes / 2**20 for weight in module.parameters()]
-    return sum(sizes), max(sizes), cost(lambda: torch2tfl.convert(module, torch.randn(1, 1536, 4, 4), verify=False))[1]
-
-
 def main() -> None:
     heading("Nodes", "Export, s", "The rest, s", "The rest, ms per node")
     for nodes in map(int, sys.argv[1:] or (500, 5_000, 50_000)):
         export, rest = in_fresh_process(by_nodes, nodes)
         row(f"{nodes:,}", export, rest, 1000 * rest / nodes)
-    heading("Weights, MB", "Largest weight, MB", "Peak above the model, MB")
-    for layers in (2, 12):
-        row(*map(round, in_fresh_process(by_weights, layers)))
 
 
 if __name__ == "__main__":
