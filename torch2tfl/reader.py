@@ -93,6 +93,9 @@ class Operator:
         """Tells custom operators apart too."""
         return f"CUSTOM:{self.custom_code}" if self.custom_code else self.name
 
+    def input(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:

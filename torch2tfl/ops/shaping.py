@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch2tfl.ops import tfl
 from torch2tfl.ops.graph import Node, Value
 from torch2tfl.ops.lazy import torch
-from torch2tfl.ops.sizes import Size, same_shape
+from torch2tfl.ops.sizes import Size, same, same_shape
 
 
 def reshaped(x: Value, shape: Sequence[Size]) -> Value:
@@ -25,6 +25,16 @@ def with_rank(x: Value, rank: int) -> Value:
 def expanded(x: Value, shape: Sequence[Size]) -> Value:
     x = with_rank(x, len(shape))
     return x if same_shape(x.shape, shape) else tfl.broadcast_to(x, shape=list(shape))
+
+
+def resized(shape: Sequence[Size], axis: int, size: Size) -> list[Size]:
+    return [*shape[:axis], size, *shape[axis + 1 :]]
+
+
+def part(x: Value, axis: int, start: Size, length: Size) -> Value:
+    if same(length, x.shape[axis]):
+        return x
+    return tfl.slice(x, begin=resized([0] * x.ndim, axis, start), size=resized(x.shape, axis, length))
 
 
 def casted(x: Value, dtype: torch.dtype) -> Value:

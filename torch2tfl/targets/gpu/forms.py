@@ -6,10 +6,10 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.bounds import bounds, limits, within
 from torch2tfl.ops.declare import Layout, constant
 from torch2tfl.ops.graph import Constant, Node, Value
-from torch2tfl.ops.shaping import casted, expanded, reshaped
+from torch2tfl.ops.shaping import casted, expanded, part, reshaped, resized
 from torch2tfl.ops.sizes import static
 from torch2tfl.targets.gpu.faults import LANES
-from torch2tfl.targets.gpu.rules import Rules, joined, part, resized
+from torch2tfl.targets.gpu.rules import Rules, joined
 
 FORMS = Rules()
 _WRAPPING = (torch.uint8, torch.int8, torch.int16)

@@ -7,10 +7,10 @@ import torch
 from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import constant
 from torch2tfl.ops.graph import Constant, Node, Value
-from torch2tfl.ops.shaping import casted, reshaped
+from torch2tfl.ops.shaping import casted, part, reshaped, resized
 from torch2tfl.ops.sizes import numel, same, static
 from torch2tfl.targets.gpu.forms import FORMS
-from torch2tfl.targets.gpu.rules import joined, part, resized
+from torch2tfl.targets.gpu.rules import joined
 
 LARGEST_SCATTER = 2**22  # updates times positions
 

@@ -8,12 +8,12 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Layout, constant
 from torch2tfl.ops.gpu import tile
 from torch2tfl.ops.graph import Constant, Node, Value
-from torch2tfl.ops.shaping import expanded, reshaped
+from torch2tfl.ops.shaping import expanded, reshaped, resized
 from torch2tfl.ops.sizes import is_one, numel, same, same_shape, static
 from torch2tfl.targets.gpu.axes import AXES
 from torch2tfl.targets.gpu.faults import LANES, SPOILERS, is_printable, survives_float32
 from torch2tfl.targets.gpu.halves import mask_depths
-from torch2tfl.targets.gpu.rules import joined, resized
+from torch2tfl.targets.gpu.rules import joined
 
 LARGEST_FOLDED = 2**24  # elements
 FARTHEST = 16  # nodes that spoilt lanes are traced back over

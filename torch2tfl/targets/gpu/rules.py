@@ -7,7 +7,7 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import Rewrite, rebuild
 from torch2tfl.ops.declare import OPS, Op
 from torch2tfl.ops.graph import Graph, Node, Value
-from torch2tfl.ops.sizes import Size, same
+from torch2tfl.ops.shaping import part
 
 COMPARISONS = (tfl.equal, tfl.not_equal, tfl.less, tfl.less_equal, tfl.greater, tfl.greater_equal)
 
@@ -42,16 +42,6 @@ class Rules:
             return None
 
         return rebuild(graph, first_that_applies)
-
-
-def resized(shape: Sequence[Size], axis: int, size: Size) -> list[Size]:
-    return [*shape[:axis], size, *shape[axis + 1 :]]
-
-
-def part(x: Value, axis: int, start: Size, length: Size) -> Value:
-    if same(length, x.shape[axis]):
-        return x
-    return tfl.slice(x, begin=resized([0] * x.ndim, axis, start), size=resized(x.shape, axis, length))
 
 
 def pieces(x: Value, axis: int, most: int) -> list[Value]:

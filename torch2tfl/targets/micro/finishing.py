@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from torch2tfl.ops import quantized, tfl
-from torch2tfl.ops.builder import Builder, current_builder
 from torch2tfl.ops.declare import Op
 from torch2tfl.ops.graph import Constant, Encoding, Graph, Node, Value
 from torch2tfl.ops.shaping import casted
 from torch2tfl.targets.micro.kernels import SOFTMAX_TOTAL
 from torch2tfl.targets.micro.substitutes import gelu
+from torch2tfl.targets.sweeping import added, swept
 
 TABULATED = ("gelu", "exp", "log", "sqrt")  # LiteRT has int8 kernels for them, and TFLite Micro has not
 _BYTES = Encoding("uint8", 1.0)
@@ -21,29 +21,16 @@ _RELABEL.integer = None
 
 
 def finish(graph: Graph) -> Graph:
+    """Layers that an integer graph leaves in float get float weights too: no kernel mixes the two."""
     integer = any(y.encoding for node in graph.walk() for y in node.outputs)
-    return _swept(graph, {} if integer else None)
+    expanded: dict[Value, Constant] = {}
 
+    def replacement(node: Node) -> Value | None:
+        if integer and (weights := _weights_beside_floats(node)):
+            node.inputs[node.inputs.index(weights)] = expanded.setdefault(weights, _in_float(weights))
+        return _replacement(node)
 
-def _swept(graph: Graph, expanded: dict[Value, Constant] | None) -> Graph:
-    """Unlike `rebuild`, this keeps the values that it does not replace, with their encodings.
-
-    Given `expanded`, layers that an integer graph leaves in float get float weights too: no kernel mixes the two.
-    """
-    new: dict[Any, Any] = {}
-    with Builder() as builder:
-        for old in graph.nodes:
-            inputs = [new.get(x, x) for x in old.inputs]
-            if expanded is not None and (weights := _weights_beside_floats(old)):
-                inputs[inputs.index(weights)] = expanded.setdefault(weights, _in_float(weights))
-            inner = {name: _swept(one, expanded) for name, one in old.subgraphs().items()}
-            node = Node(old.op, inputs, old.attrs | inner, old.origin)
-            node.outputs, builder.origin = old.outputs, old.origin
-            if result := _replacement(node):
-                new[old.out] = result
-            else:
-                builder.append(node)
-    return replace(graph, nodes=builder.nodes, outputs=[new.get(y, y) for y in graph.outputs])
+    return swept(graph, replacement)
 
 
 def _weights_beside_floats(node: Node) -> Constant | None:
@@ -74,7 +61,7 @@ def _replacement(node: Node) -> Value | None:
         wide = _encoded(op, [x], node.out, Encoding("int16", 2.0**-16, -(2**15)))
         return _encoded(quantized.quantize, [wide], node.out, node.out.encoding)
     if op is tfl.copy and x.dtype == torch.bool:
-        return current_builder().append(_node(tfl.logical_or, [x, x], Value(x.shape, x.dtype)))[0]
+        return added(tfl.logical_or, [x, x], Value(x.shape, x.dtype))
     if op in (tfl.cast, tfl.copy) and torch.uint8 in (x.dtype, node.out.dtype):
         return _cast_of_bytes(x, node.out.dtype)
     return None
@@ -106,10 +93,4 @@ def _cast_of_bytes(x: Value, dtype: torch.dtype) -> Value:
 def _encoded(op: Op, inputs: list[Value], like: Value, encoding: Encoding | None, **attrs: Any) -> Value:
     result = Value(like.shape, getattr(torch, encoding.dtype) if encoding else torch.float32)
     result.encoding = encoding
-    return current_builder().append(_node(op, inputs, result, **attrs))[0]
-
-
-def _node(op: Op, inputs: list[Value], result: Value, **attrs: Any) -> Node:
-    node = Node(op, inputs, attrs, current_builder().origin)
-    node.outputs = [result]
-    return node
+    return added(op, inputs, result, **attrs)

@@ -8,8 +8,8 @@ import torch
 from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Op
 from torch2tfl.ops.graph import Constant, Node, Value
-from torch2tfl.ops.shaping import casted, computed_in
-from torch2tfl.targets.micro.substitutes import by_halving, part
+from torch2tfl.ops.shaping import casted, computed_in, part
+from torch2tfl.targets.micro.substitutes import by_halving
 
 EXACT = 2**24  # float32 holds every whole number up to here
 HALF = 2**16

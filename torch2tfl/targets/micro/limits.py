@@ -50,7 +50,7 @@ def rejections(file: File) -> Iterator[Finding]:
 
 def warnings(file: File) -> Iterator[Finding]:
     for operator in file.operators():
-        x, y = _input(operator, 0), next(iter(operator.outputs), None)
+        x, y = operator.input(0), next(iter(operator.outputs), None)
         if operator.name == "SOFTMAX" and x and y and x.dtype == "int8" and x.shape:
             total = SOFTMAX_TOTAL if y.dtype == "int8" else 8 * SOFTMAX_TOTAL
             if x.shape[-1] >= total:
@@ -77,12 +77,12 @@ def _dynamic_sizes(file: File) -> Iterator[Finding]:
 
 
 def _has_compressed_weights(operator: Operator) -> bool:
-    first, second = _input(operator, 0), _input(operator, 1)
+    first, second = operator.input(0), operator.input(1)
     if operator.name == "DEQUANTIZE":  # the kernel would use the first scale for all channels
         return bool(first and (first.dtype in ("float16", "int4") or _has_several_scales(first)))
     if operator.name == "EMBEDDING_LOOKUP":
         return bool(second and (second.dtype in ("float16", "int4") or _has_several_scales(second)))
-    x = _input(operator, KERNELS[operator.name].data) if operator.name in (*_LAYERS, "SVDF") else None
+    x = operator.input(KERNELS[operator.name].data) if operator.name in (*_LAYERS, "SVDF") else None
     return bool(x and second and x.dtype == "float32" and second.dtype != "float32")
 
 
@@ -91,7 +91,7 @@ def _obstacle(operator: Operator) -> str | None:
     name, tensors = operator.name, list(filter(None, (*operator.inputs, *operator.outputs)))
     if (kernel := KERNELS.get(name)) is None:
         return f"TFLite Micro has no {name}. {_ELSEWHERE}"
-    x = _input(operator, kernel.data)
+    x = operator.input(kernel.data)
     wrong = [x.dtype] if x and kernel.dtypes and x.dtype not in kernel.dtypes else []
     wrong += [y.dtype for y in operator.outputs if y.dtype not in _RESULTS.get(name, (y.dtype,))]
     if name in ("GATHER", "GATHER_ND", "PAD", "PADV2", "STRIDED_SLICE", "TRANSPOSE", "MEAN", "SUM", "CUMSUM"):
@@ -102,7 +102,7 @@ def _obstacle(operator: Operator) -> str | None:
         return f"TFLite Micro's {name} has no {wrong[0]} kernel. {_IN_FLOAT if x and x.quantized else _ELSEWHERE}"
     if (rank := max((tensor.ndim for tensor in tensors), default=0)) > kernel.rank:
         return f"TFLite Micro's {name} takes at most {kernel.rank} axes, and this has {rank}. Flatten some first."
-    if any(operand and not operand.constant for operand in (_input(operator, i) for i in kernel.constants)):
+    if any(operand and not operand.constant for operand in (operator.input(i) for i in kernel.constants)):
         return f"TFLite Micro's {name} needs its sizes and axes as constants. Compute them before the model runs."
     if any(tensor.dtype != "string" and tensor.nbytes > _LARGEST for tensor in tensors):
         return "TFLite Micro takes no tensor of 2 GB or more. Use smaller inputs."
@@ -112,9 +112,9 @@ def _obstacle(operator: Operator) -> str | None:
         return f"TFLite Micro joins at most {MOST_PARTS} tensors at once. Join them in groups."
     if name == "QUANTIZE" and x and any(y.dtype == "uint8" and x.dtype != "int8" for y in operator.outputs):
         return "TFLite Micro makes uint8 only from int8. Use an int8 boundary."
-    if name == "GATHER_ND" and (index := _input(operator, 1)) and index.shape[-1:] > (5,):
+    if name == "GATHER_ND" and (index := operator.input(1)) and index.shape[-1:] > (5,):
         return "TFLite Micro's GATHER_ND indexes at most 5 axes. Flatten some first."
-    weights = _input(operator, 1)
+    weights = operator.input(1)
     if name == "PRELU" and weights and weights.dtype == "int16":
         return f"TFLite Micro's 16-bit PRELU takes only 8-bit slopes. {_IN_FLOAT}"
     if name == "FULLY_CONNECTED" and weights and weights.dtype == "int4" and _has_several_scales(weights):
@@ -124,11 +124,11 @@ def _obstacle(operator: Operator) -> str | None:
 
 def _fault(operator: Operator) -> str | None:
     """Why the kernel would give wrong numbers, without an error."""
-    name, x = operator.name, _input(operator, KERNELS[operator.name].data)
+    name, x = operator.name, operator.input(KERNELS[operator.name].data)
     if not x or not operator.outputs:
         return None
     y, activation = operator.outputs[0], operator.options.get("FusedActivationFunction", 0)
-    bias = _input(operator, 3 if name == "TRANSPOSE_CONV" else 2)
+    bias = operator.input(3 if name == "TRANSPOSE_CONV" else 2)
     if name == "ADD" and x.dtype == "int32" and activation:
         return "TFLite Micro ignores an activation that is fused into an int32 ADD. Apply it separately."
     if name in ("DEPTHWISE_CONV_2D", "TRANSPOSE_CONV") and x.dtype == "int16" and bias and bias.dtype == "int32":
@@ -139,15 +139,11 @@ def _fault(operator: Operator) -> str | None:
         return f"TFLite Micro's {name} reads {x.dtype} as quantized, and this has no scale. Cast it first."
     if name in _COMPARISONS and x.dtype == "int8" and not (x.scales.size and 0 < x.scales[0] < 1):
         return f"TFLite Micro's int8 {name} needs a scale below 1. Cast to int32 or float first."
-    if name == "MEAN" and x.dtype == "float32" and (axes := _input(operator, 1)) and axes.shape[:1] > (4,):
+    if name == "MEAN" and x.dtype == "float32" and (axes := operator.input(1)) and axes.shape[:1] > (4,):
         return "TFLite Micro's MEAN takes at most 4 axes. Flatten some first."
-    if name == "FULLY_CONNECTED" and (weights := _input(operator, 1)) and weights.zero_points.any():
+    if name == "FULLY_CONNECTED" and (weights := operator.input(1)) and weights.zero_points.any():
         return "TFLite Micro's FULLY_CONNECTED needs weights with a zero point of 0. Quantize them symmetrically."
     return None
-
-
-def _input(operator: Operator, position: int) -> Tensor | None:
-    return operator.inputs[position] if position < len(operator.inputs) else None
 
 
 def _has_several_scales(x: Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Op, constant
 from torch2tfl.ops.graph import LARGEST_GROWTH, Constant, Node, Value
-from torch2tfl.ops.shaping import casted, reshaped
+from torch2tfl.ops.shaping import casted, part, reshaped
 
 MOST_PICKS = 64  # of topk, each of which takes nine operators
 # Abramowitz and Stegun, 7.1.26 and 4.4.49. Both are right to about 1e-7.
@@ -40,11 +40,6 @@ def by_halving(node: Node, combine: Op) -> Value:
             pairs = combine(part(x, axis, 0, half), part(x, axis, half, half))
             x = tfl.concatenation([pairs, part(x, axis, length - 1, 1)], axis=axis) if length % 2 else pairs
     return reshaped(x, node.out.shape)
-
-
-def part(x: Value, axis: int, begin: int, length: int) -> Value:
-    size = [*x.shape[:axis], length, *x.shape[axis + 1 :]]
-    return tfl.slice(x, begin=[begin * (i == axis) for i in range(x.ndim)], size=size)
 
 
 def _polynomial(x: Value, terms: Sequence[float]) -> Value:

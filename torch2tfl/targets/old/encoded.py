@@ -3,36 +3,23 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from torch2tfl.ops import quantized, tfl
-from torch2tfl.ops.builder import Builder, current_builder
-from torch2tfl.ops.declare import Op
 from torch2tfl.ops.graph import Constant, Encoding, Graph, Node, Value
 from torch2tfl.ops.shaping import casted
 from torch2tfl.ops.sizes import Size, numel
+from torch2tfl.targets.sweeping import added, swept
 
 # With one scale, the kernel for floats and 8-bit weights has an older version.
 _ONE_SCALE = copy.copy(tfl.fully_connected)
 _ONE_SCALE.integer = tfl.fully_connected.integer and replace(tfl.fully_connected.integer, hybrid=9)
 
 
-def with_old_kernels(graph: Graph, unscaled: dict[int, tuple[Constant, Constant]] | None = None) -> Graph:
-    """Unlike `rebuild`, this keeps encodings. `unscaled` keeps tied weights one tensor."""
-    unscaled = {} if unscaled is None else unscaled
-    new: dict[int, Value] = {}
-    with Builder() as builder:
-        for old in graph.nodes:
-            attrs = old.attrs | {name: with_old_kernels(inner, unscaled) for name, inner in old.subgraphs().items()}
-            node = Node(old.op, [new.get(id(x), x) for x in old.inputs], attrs, old.origin)
-            node.outputs, builder.origin = old.outputs, old.origin
-            if result := _replacement(node, unscaled):
-                new[id(old.out)] = result
-            else:
-                builder.append(node)
-    return replace(graph, nodes=builder.nodes, outputs=[new.get(id(y), y) for y in graph.outputs])
+def with_old_kernels(graph: Graph) -> Graph:
+    unscaled: dict[int, tuple[Constant, Constant]] = {}  # keeps tied weights one tensor
+    return swept(graph, lambda node: _replacement(node, unscaled))
 
 
 def _replacement(node: Node, unscaled: dict[int, tuple[Constant, Constant]]) -> Value | None:
@@ -41,25 +28,25 @@ def _replacement(node: Node, unscaled: dict[int, tuple[Constant, Constant]]) -> 
 
     if node.op is quantized.embedding_lookup and _holds(node.table, "int8"):
         table, scales = split(node.table)
-        rows = _added(tfl.gather, [table, node.index], _like(table, node.out.shape), axis=0)
+        rows = added(tfl.gather, [table, node.index], _like(table, node.out.shape), axis=0)
         return tfl.mul(_floats(rows), tfl.gather(tfl.reshape(scales, shape=[scales.numel(), 1]), node.index, axis=0))
     if node.op is tfl.fully_connected and not node.x.encoding and _holds(node.filter, "int8"):
         filter, scales = split(node.filter)
-        sums = _added(_ONE_SCALE, [node.x, filter, None], _like(node.out))
+        sums = added(_ONE_SCALE, [node.x, filter, None], _like(node.out))
         if node.bias is None:
             return tfl.mul(sums, scales, activation=node.activation)
         return tfl.add(tfl.mul(sums, scales), node.bias, activation=node.activation)
     if node.op is quantized.quantize and node.x.encoding and _holds(node.out, "int16") and not _holds(node.x, "int16"):
-        return _added(quantized.quantize, [_floats(node.x)], _like(node.out))
+        return added(quantized.quantize, [_floats(node.x)], _like(node.out))
     if not (node.inputs and _holds(node.inputs[0], "int16")):
         return None
     if node.op in (tfl.fully_connected, tfl.conv_2d):
         return _int16_layer(node)
     if node.op is tfl.dynamic_update_slice:
         updated = node.again(*(casted(x, torch.int32) for x in node.inputs))
-        return _added(tfl.cast, [updated], _like(node.out), dtype=torch.int16)
+        return added(tfl.cast, [updated], _like(node.out), dtype=torch.int16)
     if node.op is tfl.gelu:
-        return _added(quantized.quantize, [node.again(_floats(node.x))], _like(node.out))
+        return added(quantized.quantize, [node.again(_floats(node.x))], _like(node.out))
     return None
 
 
@@ -67,11 +54,11 @@ def _int16_layer(node: Node) -> Value:
     """Sums in int32 came with later versions, and FULLY_CONNECTED is right only for a matrix."""
     bias = node.bias and _stored(node.bias, torch.int64, replace(node.bias.encoding, dtype="int64"))
     if node.op is tfl.conv_2d or node.x.ndim == 2:
-        return _added(node.op, [node.x, node.filter, bias], _like(node.out), **node.attrs)
+        return added(node.op, [node.x, node.filter, bias], _like(node.out), **node.attrs)
     matrix, result = (_like(x, [numel(x.shape[:-1]), x.shape[-1]]) for x in (node.x, node.out))
-    _added(tfl.reshape, [node.x], matrix, shape=list(matrix.shape))
-    _added(node.op, [matrix, node.filter, bias], result, **node.attrs)
-    return _added(tfl.reshape, [result], _like(node.out), shape=list(node.out.shape))
+    added(tfl.reshape, [node.x], matrix, shape=list(matrix.shape))
+    added(node.op, [matrix, node.filter, bias], result, **node.attrs)
+    return added(tfl.reshape, [result], _like(node.out), shape=list(node.out.shape))
 
 
 def _holds(value: Value | None, dtype: str) -> bool:
@@ -91,18 +78,10 @@ def _stored(value: Constant, dtype: torch.dtype, encoding: Encoding) -> Constant
 
 
 def _floats(x: Value) -> Value:
-    return _added(quantized.dequantize, [x], Value(x.shape, torch.float32))
+    return added(quantized.dequantize, [x], Value(x.shape, torch.float32))
 
 
 def _like(value: Value, shape: Sequence[Size] | None = None) -> Value:
     result = Value(value.shape if shape is None else shape, value.dtype)
     result.encoding = value.encoding
     return result
-
-
-def _added(op: Op, inputs: Sequence[Value | None], result: Value, **attrs: Any) -> Value:
-    """Calling the operator would know nothing of encodings."""
-    builder = current_builder()
-    result.node = Node(op, inputs, op.defaults | attrs, builder.origin)
-    result.node.outputs = [result]
-    return builder.append(result.node)[0]

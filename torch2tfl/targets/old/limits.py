@@ -29,10 +29,6 @@ def _warnings(file: File) -> Iterator[Finding]:
             )
 
 
-def _input(operator: Operator, position: int) -> Tensor | None:
-    return operator.inputs[position] if position < len(operator.inputs) else None
-
-
 def _absent(operator: Operator) -> str | None:
     if operator.name in kernels.VERSIONS or operator.custom_code in kernels.CUSTOM:
         return None
@@ -49,7 +45,7 @@ def _version(operator: Operator) -> str | None:
 
 
 def _weights(operator: Operator) -> str | None:
-    name, x, weights = operator.name, _input(operator, 2 * (operator.name == "TRANSPOSE_CONV")), _input(operator, 1)
+    name, x, weights = operator.name, operator.input(2 * (operator.name == "TRANSPOSE_CONV")), operator.input(1)
     if name not in _WEIGHTS or not (x and weights and operator.outputs):
         return None
     hybrid, by_channel = operator.outputs[0].dtype == "float32" and weights.quantized, weights.scales.size > 1
@@ -70,7 +66,7 @@ def _weights(operator: Operator) -> str | None:
 
 
 def _dtype(operator: Operator) -> str | None:
-    name, x = operator.name, _input(operator, kernels.DATA.get(operator.name, 0))
+    name, x = operator.name, operator.input(kernels.DATA.get(operator.name, 0))
     if x and name == "QUANTIZE" and x.dtype in ("int8", "uint8") and any(y.dtype == "int16" for y in operator.outputs):
         return f"2.14 cannot QUANTIZE from {x.dtype} to int16. {_AGAIN}"
     if not x or name not in kernels.DTYPES or x.dtype not in kernels.LETTERS:
@@ -85,10 +81,10 @@ def _dtype(operator: Operator) -> str | None:
 
 def _operands(operator: Operator) -> str | None:
     name = operator.name
-    operand = _input(operator, kernels.INT32_OPERAND[name]) if name in kernels.INT32_OPERAND else None
+    operand = operator.input(kernels.INT32_OPERAND[name]) if name in kernels.INT32_OPERAND else None
     if operand and operand.dtype != "int32":
         return f"2.14's {name} takes its positions only as int32. {_AGAIN}"
-    if name == "REVERSE_V2" and (axes := _input(operator, 1)) and any(size > 1 for size in axes.shape):
+    if name == "REVERSE_V2" and (axes := operator.input(1)) and any(size > 1 for size in axes.shape):
         return f"2.14's REVERSE_V2 ignores all axes but the first. {_AGAIN}"
     if name == "TOPK_V2" and any(y.dtype == "int64" for y in operator.outputs[1:]):
         return f"2.14's TOPK_V2 returns garbage for int64 indices. {_AGAIN}"
@@ -97,7 +93,7 @@ def _operands(operator: Operator) -> str | None:
 
 def _delegated(operator: Operator) -> str | None:
     """What XNNPACK, which is on by default, takes and gets wrong."""
-    x, y = _input(operator, 0), _input(operator, 1)
+    x, y = operator.input(0), operator.input(1)
     if not (x and y):
         return None
     if operator.name.endswith("CONV_2D") and operator.options.get("Padding") == Padding.SAME:
