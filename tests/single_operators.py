@@ -127,8 +127,8 @@ def cases(dtype, rank):
         yield "AVERAGE_POOL_2D", [x], [x], "Pool2DOptions"
 
 
-def layers(dtype, by_channel):
-    """Operators with 8-bit weights, on data of this dtype."""
+def layers(dtype, by_channel, undefined=False):
+    """Operators with 8-bit weights, on data of this dtype. With `undefined`, also one that reads stray memory."""
     generator = np.random.default_rng(0)
     scales = generator.uniform(0.005, 0.02, 4) if by_channel else np.array([0.01])
     sums = {"qint8": "int32", "qint16": "int64"}.get(dtype)
@@ -142,7 +142,8 @@ def layers(dtype, by_channel):
         inputs = [((*rows, 8), dtype), weights(4, 8), bias]
         yield "FULLY_CONNECTED", inputs, [((*rows, 4), dtype)], "FullyConnectedOptions"
     yield "CONV_2D", [image, weights(4, 2, 2, 4), bias], [image], "Conv2DOptions"
-    yield "DEPTHWISE_CONV_2D", [image, weights(1, 2, 2, 4, axis=3), bias], [image], "DepthwiseConv2DOptions"
+    if sums or by_channel or undefined:
+        yield "DEPTHWISE_CONV_2D", [image, weights(1, 2, 2, 4, axis=3), bias], [image], "DepthwiseConv2DOptions"
     yield "TRANSPOSE_CONV", [ints(*image[0]), weights(4, 2, 2, 4), image, bias], [image], "TransposeConvOptions"
     yield "BATCH_MATMUL", [((3, 8), dtype), weights(8, 4, axis=1)], [((3, 4), dtype)], "BatchMatMulOptions"
     if not sums:

@@ -356,3 +356,19 @@ def test_a_match_looks_inside_only_on_request(cnn, monkeypatch):
     assert {"stem", "blocks.0.relu", "blocks.1.conv2", "head"} <= {layer.module for layer in report.layers}
     monkeypatch.setattr(judge, "examine", pytest.fail)
     assert torch2tfl.verify(module, file, args).layers == []
+
+
+def test_a_layer_keeps_its_name_under_a_functional_activation():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.head = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 2, 1)
+
+        def forward(self, x):
+            return self.head(self.second(self.first(x).relu()).relu())
+
+    module, x = Net().eval(), torch.randn(1, 3, 12, 12)
+    file = torch2tfl.convert(module, x)
+    module.second.weight.data *= 1.05
+    layers = torch2tfl.verify(module, file, x).layers
+    assert [(layer.module, layer.diverges) for layer in layers] == [("first", False), ("second", True), ("head", False)]

@@ -253,6 +253,17 @@ def test_dynamic_sizes_are_refused_once():
     assert len(caught.value.problems) == 1
 
 
+def test_a_size_from_the_data_is_refused_in_int8_too():
+    with pytest.raises(ConversionError, match="depends on the data"):
+        convert(lambda x: x[x > 0].softmax(0), X, quantize="int8", calibration=[(X,)])
+
+
+def test_a_dynamic_size_hides_no_obstacle_beside_it():
+    module = Function(lambda x: (x[x > 0], F.gelu(x).argmax(), x.repeat(1, 20).sort()[0], torch.rand_like(x)))
+    problems = torch2tfl.check(module, X, target="micro").problems
+    assert sorted(problem.operator for problem in problems) == ["aten.index", "aten.rand_like", "aten.sort"]
+
+
 def test_several_signatures_are_refused():
     programs = {name: torch.export.export(nn.ReLU().eval(), (X,)) for name in "ab"}
     with pytest.raises(ConversionError, match="first signature"):
@@ -263,6 +274,7 @@ def test_several_signatures_are_refused():
     ("function", "reason"),
     [
         (lambda x: x[x > 0].sum(), "depends on the data"),
+        (lambda x: torch.cond(x.sum() > 0, lambda x: x[x > 0].sum(), lambda x: x.sum(), (x,)), "depends on the data"),
         (lambda x: x + torch.rand_like(x), "has no RANDOM_UNIFORM"),
         (lambda x: x.long() * 2**40, "within 32 bits"),
         (lambda x: x.repeat(1, 20).sort()[0], "has no TOPK_V2"),

@@ -95,6 +95,12 @@ def test_weights(disagreements, dtype, by_channel):
     assert not disagreements(layers(dtype, by_channel))
 
 
+def test_a_depthwise_filter_with_one_scale_beside_floats(reasons):
+    (case,) = [case for case in layers("float32", False, undefined=True) if case[0] == "DEPTHWISE_CONV_2D"]
+    (reason,) = reasons(single(*case)[0])
+    assert "a scale for each channel" in reason
+
+
 @pytest.mark.parametrize(
     "case",
     [

@@ -63,6 +63,8 @@ def _acceptance(verdict: Verdict, partly: bool) -> str:
 def _rejections(verdict: Verdict, every_place: bool = False) -> str:
     count = len(verdict.rejected)
     heading = f"{_capital(verdict.title)} rejects {count} operator{'s' * (count != 1)}:"
+    if not all(problem.operator for problem in verdict.rejected):
+        heading = f"{_capital(verdict.title)} rejects the model:"
     return listed(heading, verdict.rejected, every_place)
 
 

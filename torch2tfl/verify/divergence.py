@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,12 +129,20 @@ def _shows_without_xnnpack(case: Case) -> bool:
 def _layers(steps: Sequence[Step], bounds: Mapping[Step, Bounds], jumps: Sequence[Step]) -> list[LayerReport]:
     """An entry for each stretch that the run spends in one module."""
     layers = []
-    compared = (step for step in steps if step in jumps or (step in bounds and bounds[step].telling))
-    for module, stretch in itertools.groupby(compared, lambda step: step.place.module):
+    compared = dict.fromkeys(step for step in steps if step in jumps or (step in bounds and bounds[step].telling))
+    for module, stretch in itertools.groupby(compared, lambda step: _layer_of(step, compared)):
         shown = max(enumerate(stretch), key=lambda entry: (entry[1] in jumps, entry[0]))[1]
         error = bounds[shown].low
         layers.append(LayerReport(module, -10 * math.log10(error) if error else math.inf, shown in jumps))
     return layers
+
+
+def _layer_of(step: Step, compared: Container[Step]) -> str:
+    """A function that is fused into a submodule, as in `relu(self.conv(x))`, counts as that submodule."""
+    module = step.place.module
+    while step.place.module == module and len(step.parents) == 1 and next(iter(step.parents)) not in compared:
+        (step,) = step.parents
+    return step.place.module if not module or step.place.module.startswith(f"{module}.") else module
 
 
 def _summary(places: Sequence[Problem], shows: bool, is_float: bool) -> str:

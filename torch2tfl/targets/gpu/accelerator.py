@@ -21,7 +21,7 @@ from torch2tfl.targets.gpu.operands import (
 from torch2tfl.targets.limits import Finding
 
 ANY_VERSION = 99
-MISSING = "It has no such operator. Move this step out of the model, or let it run on the CPU."
+MISSING = "It has no {}. Move this step out of the model, or let it run on the CPU."
 VERSIONS = (
     dict.fromkeys(UNARY | BINARY, 2)
     | dict.fromkeys(REDUCTIONS, ANY_VERSION)
@@ -70,7 +70,7 @@ def common_rejection(operator: Operator, versions: dict[str, int]) -> str | None
     """The limits that the classic delegate has too."""
     name = operator.name
     if name not in versions or not operands.is_complete(operator):
-        return _WHY_MISSING.get(name, MISSING)
+        return _WHY_MISSING.get(name, MISSING.format(operator.label))
     inputs, result = given(operator), operator.outputs[0]
     tensors = [x for x in inputs if not is_fixed(x)]
     if any(x.ndim > 4 for x in (*inputs, *operator.outputs)):

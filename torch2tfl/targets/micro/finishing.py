@@ -10,6 +10,7 @@ from torch2tfl.ops import quantized, tfl
 from torch2tfl.ops.declare import Op
 from torch2tfl.ops.graph import Constant, Encoding, Graph, Node, Value
 from torch2tfl.ops.shaping import casted
+from torch2tfl.ops.sizes import static
 from torch2tfl.targets.micro.kernels import SOFTMAX_TOTAL
 from torch2tfl.targets.micro.substitutes import gelu
 from torch2tfl.targets.sweeping import added, swept
@@ -46,7 +47,7 @@ def _in_float(x: Constant) -> Constant:
 
 def _replacement(node: Node) -> Value | None:
     op, x = node.op, node.inputs[0] if node.inputs else None
-    if x is None:
+    if x is None or not static(*x.shape):
         return None
     if op.name in TABULATED and x.dtype == torch.int8:
         return _looked_up(node)

@@ -20,6 +20,7 @@ _RESULTS = {"CAST": ("float32", "int8", "int16", "int32", "uint32"), "ARG_MAX": 
 _LARGEST = 2**31 - 1  # bytes: the planner counts in int
 _ELSEWHERE = "Move this step out of the model, or compute it another way."
 _IN_FLOAT = "Keep this layer float, with --layers PATTERN=float."
+_UNCHECKED = "What follows from such a size is checked once it is static."
 _INT64 = (
     "TFLite Micro does not compute in int64. A conversion for it narrows int64 to int32, "
     "unless a constant does not fit: keep the model's integers within 32 bits."
@@ -27,9 +28,7 @@ _INT64 = (
 
 
 def rejections(file: File) -> Iterator[Finding]:
-    if findings := list(_dynamic_sizes(file)):  # the operators that compute sizes would only bury the cause
-        yield from findings
-        return
+    yield from (dynamic := list(_dynamic_sizes(file)))
     if len(file.signatures) > 1:
         yield Finding(None, "TFLite Micro runs only a file's first signature. Convert each to a file of its own.")
     if "buffer_location" in file.metadata:
@@ -40,7 +39,7 @@ def rejections(file: File) -> Iterator[Finding]:
             f"TFLite Micro has no kernels for float activations with smaller weights, as the modes fp16, dynamic-int8 "
             f"and dynamic-int4 have them ({count} operator{'s' * (count != 1)}). Use int8, int16x8 or no quantization.",
         )
-    for operator in file.operators():
+    for operator in _apart_from_sizes(file) if dynamic else file.operators():
         if operator.name == "CUSTOM":
             if not OWN_CUSTOM.fullmatch(operator.custom_code):
                 yield Finding(operator, "TFLite Micro has no such custom operator. Register a kernel of your own.")
@@ -67,13 +66,24 @@ def _dynamic_sizes(file: File) -> Iterator[Finding]:
     """Other converters mark batch axes as dynamic unasked, and their files run at the sizes that they store."""
     if metadata.KEY not in file.metadata or not file.subgraphs:
         return
-    if any(x.dynamic for x in file.subgraphs[0].inputs):
-        yield Finding(None, "TFLite Micro has no dynamic sizes. Convert without them, at the sizes of the device.")
+    if axes := [f"axis {axis} of {x.name}" for x in file.subgraphs[0].inputs for axis in sorted(x.dynamic)]:
+        reason = f"TFLite Micro has no dynamic sizes, such as {axes[0]}."
+        yield Finding(None, f"{reason} Convert without them, at the sizes of the device.\n{_UNCHECKED}")
         return
     for operator in file.operators():
         if any(y.dynamic for y in operator.outputs) and not any(x and x.dynamic for x in operator.inputs):
             reason = "The size of this result depends on the data, and TFLite Micro has no dynamic sizes."
-            yield Finding(operator, f"{reason} Keep a fixed size, and mask with torch.where.")
+            yield Finding(operator, f"{reason} Keep a fixed size, and mask with torch.where.\n{_UNCHECKED}")
+
+
+def _apart_from_sizes(file: File) -> Iterator[Operator]:
+    """The operators that a dynamic size does not reach. The others would only bury the cause."""
+    reached: set[Tensor] = set()
+    for operator in file.operators():
+        if any(x and (x.dynamic or x in reached) for x in (*operator.inputs, *operator.outputs)):
+            reached.update(operator.outputs)
+        elif operator.subgraph == 0:
+            yield operator
 
 
 def _has_compressed_weights(operator: Operator) -> bool:

@@ -31,9 +31,6 @@ _BY_CODE = {getattr(tflite.BuiltinOperator, name): kernel for name, kernel in KE
 
 
 def adapt(graph: Graph) -> Graph:
-    values = [*graph.inputs, *(y for node in graph.walk() for y in node.outputs)]
-    if not all(static(*x.shape) for x in values):  # it will be refused
-        return graph
     graph = rebuild(narrow(graph), _fitted)
     for node in graph.walk():
         node.op = _as_micro_has_it(node.op)
@@ -42,6 +39,8 @@ def adapt(graph: Graph) -> Graph:
 
 def _fitted(node: Node) -> Any:
     op, kernel = node.op, _BY_CODE.get(node.op.code)
+    if not all(static(*x.shape) for x in (*node.inputs, *node.outputs) if x):  # it will be refused
+        return None
     if not node.inputs or op.graphs or any(x and (x.dtype == torch.int64 or 0 in x.shape) for x in node.inputs):
         return None
     if op in SUBSTITUTES:

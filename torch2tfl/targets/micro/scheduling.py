@@ -17,7 +17,7 @@ CHOICES = 12  # of the operators that could run next, the earliest are tried
 
 def schedule(graph: Graph) -> Graph:
     """The order changes only if the runtime's planner then needs less memory."""
-    if any(node.op is tfl.define or not all(static(*y.shape) for y in node.outputs) for node in graph.nodes):
+    if any(node.op is tfl.define or not all(static(*y.shape) for y in node.outputs) for node in graph.walk()):
         return graph
     if not all(static(*x.shape) for x in graph.inputs):
         return graph

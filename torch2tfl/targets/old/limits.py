@@ -56,6 +56,8 @@ def _weights(operator: Operator) -> str | None:
         return "2.14 cannot multiply int16 by int8 in BATCH_MATMUL. Quantize with int8 instead."
     if name == "FULLY_CONNECTED" and x.dtype == "int16" and by_channel and operator.outputs[0].ndim != 2:
         return f"2.14 computes an int16 FULLY_CONNECTED wrongly unless its result has two axes. {_AGAIN}"
+    if hybrid and name == "DEPTHWISE_CONV_2D" and not by_channel and weights.shape[-1:] != (1,):
+        return f"2.14's {name} of floats reads a scale for each channel, and these weights have only one. {_AGAIN}"
     if not hybrid or name == "DEPTHWISE_CONV_2D":
         return None
     if name == "TRANSPOSE_CONV" or (name == "CONV_2D" and not by_channel and x.shape[3:] != weights.shape[3:]):
