@@ -193,3 +193,10 @@ def test_recurrent_layers_stay_whole_and_torch_is_left_as_it_was(layer):
 def test_bad_dynamic_shapes(spec, expected):
     with pytest.raises(ConversionError, match=expected):
         torch2tfl.convert(Two(torch.mul), (torch.randn(4, 3), 2), dynamic_shapes=spec)
+
+
+def test_a_guard_with_a_number_beyond_int64():
+    module = Two(lambda x, y: nn.functional.conv3d(x, y, padding="same", dilation=2))
+    args, every = (torch.randn(1, 1, 10, 11, 12), torch.randn(1, 1, 1, 2, 5)), dict.fromkeys(range(5), Dim.AUTO)
+    with pytest.raises(ConversionError, match="dynamic size"):
+        torch2tfl.convert(module, args, dynamic_shapes=(every, every))

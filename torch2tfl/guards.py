@@ -74,8 +74,8 @@ def evaluate(expression: Expression, sizes: Mapping[str, Any]) -> Any:
     """Sizes may be arrays, to try many values at once."""
     if isinstance(expression, str):
         return sizes[expression]
-    if isinstance(expression, int | float):
-        return expression
+    if isinstance(expression, int | float):  # a slice that runs to the end brings in numbers beyond int64
+        return expression if abs(expression) < 2**63 else float(expression)
     operator, *operands = expression
     values = [evaluate(operand, sizes) for operand in operands]
     with np.errstate(all="ignore"):
