@@ -10,7 +10,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 MASKED = -1e30  # finite, so that a row of padding gives no NaN, which would reach the cache
 STEP = 128  # tokens that the part in use grows by: the runtime plans its memory anew at each change
-SHORT = 512  # a cache of up to this many tokens is cheaper to read whole than to copy from
 _HARMLESS = ("position_ids", "cache_position")
 
 
@@ -33,7 +32,7 @@ class Attention:
 
     def keep_to(self, filled: Tensor, context: int) -> None:
         """Read only the start of the cache, whose first `filled` entries are all that the mask can show."""
-        if context > SHORT:
+        if context > STEP:
             count: Any = ((filled + STEP - 1) // STEP * STEP).clamp(STEP, context).item()
             torch._check(count >= STEP)
             torch._check(count <= context)
