@@ -10,6 +10,7 @@ from torch import nn
 import torch2tfl
 from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import OPS
+from torch2tfl.ops.gpu import tile
 
 IMAGE, ROWS = (1, 8, 6, 6), (2, 5, 12)
 INDEX = torch.tensor([3, 0, 1], dtype=torch.int32)
@@ -39,7 +40,7 @@ CASES = {
     "squared_difference": (lambda x: tfl.squared_difference(x, other(x)), ROWS),
     "prelu": (lambda x: tfl.prelu(x, SLOPES), ROWS),
     "select": (lambda x: torch.where(SLOPES > 0.3, x, other(x) * 2), ROWS),
-    "tile": (lambda x: tfl.tile(x, multiples=[1, 2, 1]), ROWS),
+    "tile": (lambda x: tile(x, multiples=[1, 2, 1]), ROWS),
     "abs": (torch.abs, ROWS),
     "sqrt": (lambda x: (x + 5).sqrt(), ROWS),
     "rsqrt": (lambda x: tfl.rsqrt(x + 5), ROWS),
