@@ -42,12 +42,21 @@ class Unsupported(Exception):
     """Raised by a rule that cannot convert its arguments. The text is the reason and a way forward."""
 
 
-def listed(heading: str, problems: Iterable[Problem], every_place: bool = False) -> str:
-    """A paragraph for each cause."""
+def by_cause(problems: Iterable[Problem]) -> list[list[Problem]]:
+    """Those with one operator and one hint together."""
     groups: dict[tuple[str, str], list[Problem]] = {}
     for problem in problems:
         groups.setdefault((problem.operator, problem.hint), []).append(problem)
-    return "\n\n".join([heading, *(_paragraph(group, every_place) for group in groups.values())])
+    return list(groups.values())
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def listed(heading: str, problems: Iterable[Problem], every_place: bool = False) -> str:
+    """A paragraph for each cause."""
+    return "\n\n".join([heading, *(_paragraph(group, every_place) for group in by_cause(problems))])
 
 
 def cannot_convert(model: str, problems: list[Problem]) -> ConversionError:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch2tfl.errors import Problem, listed
+from torch2tfl.errors import Problem, capital, listed
 from torch2tfl.targets.limits import Role, Runtime
 from torch2tfl.targets.verdicts import Verdict
 
@@ -38,7 +38,7 @@ class Findings:
             parts.append(_rejections(verdict, every_place) if verdict.rejected else _acceptance(verdict, bool(general)))
             parts += [_warnings(verdict, every_place)] if verdict.warnings else []
         parts[:0] = [] if self.problems else ["Nothing stands in the way."]
-        return "\n\n".join([*parts, *map(_capital, self.notices)])
+        return "\n\n".join([*parts, *map(capital, self.notices)])
 
 
 def binding(runtimes: Sequence[Runtime], verdicts: Sequence[Verdict], *roles: Role) -> list[Verdict]:
@@ -54,7 +54,7 @@ def notices_of(runtimes: Sequence[Runtime], verdicts: Sequence[Verdict]) -> list
 
 
 def _acceptance(verdict: Verdict, partly: bool) -> str:
-    text = f"{_capital(verdict.title)} takes {'the rest' if partly else 'every operator'}."
+    text = f"{capital(verdict.title)} takes {'the rest' if partly else 'every operator'}."
     if partly or not (needs := verdict.needs):
         return text
     return f"{text} It needs an arena of {needs.arena_bytes} bytes, and these:\n  " + "\n  ".join(needs.operators)
@@ -62,15 +62,11 @@ def _acceptance(verdict: Verdict, partly: bool) -> str:
 
 def _rejections(verdict: Verdict, every_place: bool = False) -> str:
     count = len(verdict.rejected)
-    heading = f"{_capital(verdict.title)} rejects {count} operator{'s' * (count != 1)}:"
+    heading = f"{capital(verdict.title)} rejects {count} operator{'s' * (count != 1)}:"
     if not all(problem.operator for problem in verdict.rejected):
-        heading = f"{_capital(verdict.title)} rejects the model:"
+        heading = f"{capital(verdict.title)} rejects the model:"
     return listed(heading, verdict.rejected, every_place)
 
 
 def _warnings(verdict: Verdict, every_place: bool = False) -> str:
     return listed(f"On {verdict.title}, the results may be wrong:", verdict.warnings, every_place)
-
-
-def _capital(text: str) -> str:
-    return text[0].upper() + text[1:]

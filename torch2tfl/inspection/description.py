@@ -53,7 +53,7 @@ def _signatures(file: File, entries: dict[str, Entry], notices: list[str]) -> di
     try:
         if record := file.metadata.get(metadata.KEY):
             interfaces = metadata.decode(bytes(record))
-    except (ConversionError, ArithmeticError) as error:
+    except ConversionError as error:
         notices.append(f"the names of dynamic axes and channels last are not shown, as {error}")
     signatures, tally, peak = {}, Tally(file), peaks(file)
     for name, entry in entries.items():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch2tfl.console import Document, print_table, print_text
+from torch2tfl.errors import capital
 
 WIDTH = 120
 
@@ -74,7 +75,7 @@ class _Printer:
                 print_text(f"  and {len(weights) - len(shown)} more (see --verbose)")
 
     def target(self, target: Document) -> None:
-        title = target["title"][:1].upper() + target["title"][1:]
+        title = capital(target["title"])
         count = sum(cause["count"] for cause in target["rejected"] if cause["operator"])
         outcome = f"rejects {_counted(count, 'operator') if count else 'the file'}:"
         print_text(f"\n{title} {outcome if target['rejected'] else 'takes every operator.'}")

@@ -6,7 +6,7 @@ import traceback
 import numpy as np
 
 from torch2tfl.console import Document
-from torch2tfl.errors import Problem
+from torch2tfl.errors import Problem, by_cause
 from torch2tfl.reader import File, Operator
 from torch2tfl.targets.limits import Runtime
 from torch2tfl.targets.verdicts import Verdict, by_tensor_name, verdict
@@ -44,10 +44,12 @@ def _unchecked(error: Exception) -> Problem:
 
 def _by_cause(problems: list[Problem]) -> list[Document]:
     """The commonest first."""
-    causes: dict[tuple[str, str], list[str]] = {}
-    for problem in problems:
-        causes.setdefault((problem.operator, problem.hint), []).append(problem.module)
     return [
-        {"operator": operator, "hint": hint, "count": len(places), "places": [*dict.fromkeys(filter(None, places))]}
-        for (operator, hint), places in sorted(causes.items(), key=lambda cause: -len(cause[1]))
+        {
+            "operator": group[0].operator,
+            "hint": group[0].hint,
+            "count": len(group),
+            "places": [*dict.fromkeys(problem.module for problem in group if problem.module)],
+        }
+        for group in sorted(by_cause(problems), key=lambda group: -len(group))
     ]

@@ -32,9 +32,7 @@ class GenerationReport(Report):
 
 def judge_generation(model: Any, tokenizer: Any, file: Model, settings: Settings) -> GenerationReport:
     """The file is fed transformers' tokens, so that one different choice does not spoil the steps after it."""
-    weights = set.union(*runtime.quantized_types(file._file.path))
-    least = min((ratios.LEAST_SNR.get(dtype, ratios.LEAST_SNR["int8"]) for dtype in weights), default=None)
-    least = least if least is None or settings.min_snr is None else settings.min_snr
+    least = ratios.least_snr(set.union(*runtime.quantized_types(file._file.path)), settings.min_snr)
     decoder = Decoder(file)
     context, first = decoder.context, min(decoder.prefill * 5 // 4 + 2, decoder.context)
     plans = {first: min(STEPS, context - first + 1)}

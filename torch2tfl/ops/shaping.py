@@ -18,6 +18,17 @@ def transposed(x: Value, perm: Sequence[int]) -> Value:
     return x if list(perm) == sorted(perm) else tfl.transpose(x, perm=list(perm))
 
 
+def swapped(x: Value) -> Value:
+    """The last two axes."""
+    return transposed(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def merged_reshapes(node: Node) -> Value | None:
+    """A reshape of a reshape, as one."""
+    inner = node.x.made_by(tfl.reshape)
+    return reshaped(inner.x, node.shape) if inner else None
+
+
 def with_rank(x: Value, rank: int) -> Value:
     return reshaped(x, (1,) * (rank - x.ndim) + x.shape)
 

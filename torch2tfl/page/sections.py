@@ -6,7 +6,7 @@ from typing import Any
 
 from torch2tfl import console
 from torch2tfl.console import Document
-from torch2tfl.errors import Problem
+from torch2tfl.errors import Problem, by_cause, capital
 from torch2tfl.inspection.rejections import judged
 from torch2tfl.page import contents, plot
 from torch2tfl.page.markup import Markup, folded, names, table, tag
@@ -111,7 +111,7 @@ def targets(file: File, verdicts: Sequence[Document]) -> Markup:
     for one in found.values():
         count = sum(cause["count"] for cause in one["rejected"])
         badge = _badge(f"rejects {count}", "bad") if count else _badge("takes every operator", "good")
-        parts.append(tag("h3", one["title"][:1].upper() + one["title"][1:], " ", badge))
+        parts.append(tag("h3", capital(one["title"]), " ", badge))
         for key, head in (("rejected", "rejected because"), ("warnings", "may be wrong because")):
             rows = [(x["operator"] or "-", x["count"], x["hint"], names(x["places"])) for x in one[key]]
             parts += [table(("operator", "uses", head, "where"), rows, numbers=(1,))] if rows else []
@@ -121,10 +121,10 @@ def targets(file: File, verdicts: Sequence[Document]) -> Markup:
 
 
 def _by_cause(problems: Sequence[Document]) -> list[Document]:
-    causes = defaultdict(list)
-    for problem in problems:
-        causes[problem["operator"], problem["hint"]].append(Problem(**problem).place)
-    return [{"operator": name, "hint": hint, "count": len(at), "places": at} for (name, hint), at in causes.items()]
+    return [
+        {"operator": group[0].operator, "hint": group[0].hint, "count": len(group), "places": [x.place for x in group]}
+        for group in by_cause(Problem(**problem) for problem in problems)
+    ]
 
 
 def _counted(operators: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ import itertools
 
 from torch2tfl.ops import tfl
 from torch2tfl.ops.graph import Constant, Node, Value
-from torch2tfl.ops.shaping import reshaped, transposed
+from torch2tfl.ops.shaping import merged_reshapes, reshaped, transposed
 from torch2tfl.ops.sizes import known, same, same_shape
 from torch2tfl.passes.rewriting import rewrite
 
@@ -14,10 +14,7 @@ def drop_idle(node: Node) -> Value | None:
     return node.x if same_shape(node.x.shape, node.out.shape) else None
 
 
-@rewrite(tfl.reshape)
-def merge_reshapes(node: Node) -> Value | None:
-    inner = node.x.made_by(tfl.reshape)
-    return reshaped(inner.x, node.shape) if inner else None
+rewrite(tfl.reshape)(merged_reshapes)
 
 
 @rewrite(tfl.transpose)

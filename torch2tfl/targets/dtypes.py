@@ -9,7 +9,7 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Op
 from torch2tfl.ops.dtypes import name_of
 from torch2tfl.ops.graph import Node, Value
-from torch2tfl.ops.shaping import casted, computed_in, reshaped, transposed
+from torch2tfl.ops.shaping import casted, computed_in, reshaped, swapped
 
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
 
@@ -53,19 +53,14 @@ def _div(node: Node) -> Value:
     return tfl.add(floor, casted(rounded_down, torch.int64))
 
 
-def _position(extreme: Op) -> Callable[[Node], Value]:
-    def position(node: Node) -> Value:
-        hits = tfl.equal(node.x, extreme(node.x, axes=[node.axis]))
-        return tfl.arg_max(casted(hits, torch.int32), axis=node.axis)
-
-    return position
+def position_by_comparing(node: Node, dtype: torch.dtype = torch.int32) -> Value:
+    """ARG_MAX or ARG_MIN, from an ARG_MAX of `dtype` over where the extreme is."""
+    extreme = tfl.reduce_max if node.op is tfl.arg_max else tfl.reduce_min
+    return tfl.arg_max(casted(tfl.equal(node.x, extreme(node.x, axes=[node.axis])), dtype), axis=node.axis)
 
 
 def _product(node: Node) -> Value:
-    def swapped(x: Value, wanted: bool) -> Value:
-        return transposed(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]) if wanted else x
-
-    x, y = swapped(node.x, node.adj_x), swapped(node.y, node.adj_y)
+    x, y = swapped(node.x) if node.adj_x else node.x, swapped(node.y) if node.adj_y else node.y
     terms = tfl.mul(reshaped(x, (*x.shape, 1)), reshaped(y, (*y.shape[:-2], 1, *y.shape[-2:])))
     return tfl.sum(terms, axes=[terms.ndim - 2], keep_dims=False)
 
@@ -76,7 +71,7 @@ _EMULATIONS: dict[Op, Callable[[Node], Value]] = {
     tfl.abs: lambda node: tfl.maximum(node.x, tfl.neg(node.x)),
     tfl.sign: lambda node: tfl.minimum(tfl.maximum(node.x, -1), 1),
     tfl.bitwise_xor: lambda node: tfl.sub(tfl.add(node.x, node.y), tfl.mul(tfl.bitwise_and(node.x, node.y), 2)),
-    tfl.arg_max: _position(tfl.reduce_max),
-    tfl.arg_min: _position(tfl.reduce_min),
+    tfl.arg_max: position_by_comparing,
+    tfl.arg_min: position_by_comparing,
     tfl.batch_matmul: _product,
 }

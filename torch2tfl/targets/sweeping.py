@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from torch2tfl.ops.builder import Builder, current_builder
 from torch2tfl.ops.declare import Op
-from torch2tfl.ops.graph import Graph, Node, Value
+from torch2tfl.ops.graph import Constant, Graph, Node, Value
 
 
 def swept(graph: Graph, replacement: Callable[[Node], Value | None]) -> Graph:
@@ -30,3 +32,10 @@ def added(op: Op, inputs: Sequence[Value | None], result: Value, **attrs: Any) -
     result.node = Node(op, inputs, op.defaults | attrs, builder.origin)
     result.node.outputs = [result]
     return builder.append(result.node)[0]
+
+
+def decoded(x: Constant, dtype: torch.dtype) -> Constant:
+    """The numbers that a constant's integers stand for. It has one scale, or one for each channel."""
+    encoding = x.encoding
+    scale = torch.as_tensor(encoding.scale).view([-1 if axis == encoding.axis else 1 for axis in range(x.ndim)])
+    return Constant.derived(x.shape, dtype, lambda: ((x.tensor().float() - encoding.zero_point) * scale).to(dtype), [x])

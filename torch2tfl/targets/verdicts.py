@@ -25,7 +25,7 @@ def by_tensor_name(operator: Operator, hint: str) -> Problem:
     return Problem(operator.name, hint, name.rpartition("/")[0] or name)
 
 
-def verdict(runtime: Runtime, file: File, locate: Locate = by_tensor_name) -> Verdict:
+def verdict(runtime: Runtime, file: File, locate: Locate) -> Verdict:
     def problem(finding: Finding) -> Problem:
         return locate(finding.operator, finding.reason) if finding.operator else Problem("", finding.reason)
 

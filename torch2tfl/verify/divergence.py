@@ -56,7 +56,8 @@ def examine(case: Case) -> tuple[Divergence | None, list[LayerReport]]:
     if not case.signature._recorded:
         raise ConversionError("torch2tfl did not write this file, so its tensors are not named after the modules")
     file = reader.read_file(case.signature._file.path)
-    steps, bounds, outputs, shows = _compared(case, file)
+    stateful = any(operator.name == "VAR_HANDLE" for operator in file.operators())
+    steps, bounds, outputs, shows = _compared(case, file, stateful)
     narrow = set().union(*runtime.quantized_types(case.signature._file.path))
     blame = Blame(steps, bounds, outputs, max((ROUNDING.get(x, ROUNDING["int8"]) for x in narrow), default=None))
     jumps = blame.jumps() if shows else []
@@ -65,14 +66,16 @@ def examine(case: Case) -> tuple[Divergence | None, list[LayerReport]]:
         return None, layers
     places = list(dict.fromkeys(step.place for step in blame.suspects(jumps)))
     notes = [_summary(places, shows, blame.is_float)]
-    if not _shows_without_xnnpack(case):
+    if not _shows_without_xnnpack(case, stateful):
         notes.append(_XNNPACK)
-    elif places and len(file.signatures) > 1 and _has_state(file):
+    elif places and len(file.signatures) > 1 and stateful:
         notes.append("Another signature may have left wrong state for it.")
     return Divergence(" ".join(notes), places), layers
 
 
-def _compared(case: Case, file: reader.File) -> tuple[list[Step], dict[Step, Bounds], dict[Step, float], bool]:
+def _compared(
+    case: Case, file: reader.File, stateful: bool
+) -> tuple[list[Step], dict[Step, Bounds], dict[Step, float], bool]:
     """The steps, their errors, those of the wrong outputs, and whether the fault showed in this run."""
     key = case.signature._entry.key
     index = file.signatures[key].subgraph if key else 0
@@ -93,7 +96,7 @@ def _compared(case: Case, file: reader.File) -> tuple[list[Step], dict[Step, Bou
         if match := counterparts.match(step, values):
             matches[step] = match
 
-    trace, stateful = Trace(case.module, observe), _has_state(file)
+    trace = Trace(case.module, observe)
     with eager(case.module, case.arguments, case.seed) as reference:
         for trial in case.trials:
             if trial is not last and not stateful:
@@ -112,15 +115,10 @@ def _compared(case: Case, file: reader.File) -> tuple[list[Step], dict[Step, Bou
     return trace.steps, bounds, outputs, bool(case.got) and case.shows_in(got)
 
 
-def _has_state(file: reader.File) -> bool:
-    return any(operator.name == "VAR_HANDLE" for operator in file.operators())
-
-
-def _shows_without_xnnpack(case: Case) -> bool:
+def _shows_without_xnnpack(case: Case, stateful: bool) -> bool:
     try:
         session = ProbingSession(case.signature._file.path, xnnpack=False)
         case.prelude(session)
-        stateful = _has_state(reader.read_file(case.signature._file.path))
         return case.shows_in([case.run(session, trial) for trial in case.trials[0 if stateful else -1 :]][-1])
     except ConversionError:  # some files need XNNPACK
         return True

@@ -68,9 +68,8 @@ class _Verification:
         self.random = set(self.interface.random_outputs)
         weights, activations = runtime.quantized_types(signature._file.path)
         self.calibrated = bool(activations - {"float16"})
-        least = [ratios.LEAST_SNR.get(dtype, ratios.LEAST_SNR["int8"]) for dtype in weights | activations]
-        self.least_snr = None if not least else min(least) if settings.min_snr is None else settings.min_snr
-        if least and (settings.rtol, settings.atol) != (None, None):
+        self.least_snr = ratios.least_snr(weights | activations, settings.min_snr)
+        if self.least_snr is not None and (settings.rtol, settings.atol) != (None, None):
             raise ConversionError(
                 "a quantized file is judged by its signal-to-noise ratio, so rtol and atol do not apply"
             )

@@ -19,6 +19,13 @@ ADVICE = (
 )
 
 
+def least_snr(dtypes: set[str], asked: float | None) -> float | None:
+    """What a file with these quantized dtypes is held to. None for a float file."""
+    if not dtypes:
+        return None
+    return min(LEAST_SNR.get(dtype, LEAST_SNR["int8"]) for dtype in dtypes) if asked is None else asked
+
+
 def judged(name: str, pairs: Sequence[tuple[Tensor, Tensor]], least: float) -> tuple[OutputReport, str | None]:
     """One output over all trials, as what the file gave and what PyTorch did. With it, why it fails, if it does."""
     pairs = [(got, want) for got, want in pairs if want.numel()]

@@ -12,8 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch2tfl import nesting
 from torch2tfl.borrowing import Snapshot, borrowed, replace_tensors
 from torch2tfl.metadata import KeyPath
-
-_HALVES = (torch.float16, torch.bfloat16)
+from torch2tfl.widening import HALVES
 
 # Well above float32 rounding, which adds up over a layer's sums, and far below any real fault.
 JITTER = 1e-5
@@ -54,7 +53,7 @@ class Reference:
 
 def widened(tensor: Tensor) -> Tensor:
     """A copy, in float32 if it has less precision."""
-    return tensor.detach().to(torch.float32 if tensor.dtype in _HALVES else tensor.dtype, copy=True)
+    return tensor.detach().to(torch.float32 if tensor.dtype in HALVES else tensor.dtype, copy=True)
 
 
 @contextlib.contextmanager
@@ -99,4 +98,4 @@ class _InFloat32(TorchFunctionMode):
 
 
 def _as_float32(argument: Any) -> Any:
-    return torch.float32 if isinstance(argument, torch.dtype) and argument in _HALVES else argument
+    return torch.float32 if isinstance(argument, torch.dtype) and argument in HALVES else argument

@@ -12,7 +12,7 @@ import torch
 from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Layout, constant
 from torch2tfl.ops.graph import Constant, Node, Value
-from torch2tfl.ops.shaping import reshaped, transposed, with_rank
+from torch2tfl.ops.shaping import merged_reshapes, reshaped, transposed, with_rank
 from torch2tfl.ops.sizes import is_one, numel, same
 from torch2tfl.targets import ranks
 from torch2tfl.targets.gpu.rules import Rules, joined
@@ -22,10 +22,7 @@ RANK = 4
 Groups = Sequence[Sequence[int]]  # for each new axis, the old ones that it stands for
 
 
-@AXES(tfl.reshape)
-def one_reshape(node: Node) -> Value | None:
-    inner = node.x.made_by(tfl.reshape)
-    return reshaped(inner.x, node.shape) if inner else None
+AXES(tfl.reshape)(merged_reshapes)
 
 
 @AXES(tfl.transpose)

@@ -9,7 +9,7 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.builder import rebuild
 from torch2tfl.ops.graph import Constant, Graph, Node, Value
 from torch2tfl.ops.layers import same_padding
-from torch2tfl.ops.shaping import expanded, reshaped, transposed, with_rank
+from torch2tfl.ops.shaping import expanded, reshaped, swapped, with_rank
 from torch2tfl.ops.sizes import ceil_div, is_one, numel, same_shape, static
 from torch2tfl.targets.gpu.faults import LANES, TEXTURE, WIDEST, assumed_crop
 from torch2tfl.targets.gpu.forms import FORMS
@@ -17,10 +17,6 @@ from torch2tfl.targets.gpu.rules import activated, joined, pieces
 
 MOST_GROUPS = 64  # that become a convolution each
 _CONVOLUTIONS = (tfl.conv_2d, tfl.depthwise_conv_2d, tfl.transpose_conv)
-
-
-def _swapped(x: Value) -> Value:
-    return transposed(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def _zeros(count: int) -> Constant:
@@ -34,11 +30,11 @@ def _total(terms: Iterable[Value]) -> Value:
 @FORMS(tfl.batch_matmul)
 def plain_product(node: Node) -> Value | None:
     """Two distinct tensors with the same batch, and no flags. The accelerator reads zeros instead of broadcasting."""
-    x, y, shape = _swapped(node.x) if node.adj_x else node.x, _swapped(node.y) if node.adj_y else node.y, node.out.shape
+    x, y, shape = swapped(node.x) if node.adj_x else node.x, swapped(node.y) if node.adj_y else node.y, node.out.shape
     if isinstance(y, Constant) and is_one(numel(y.shape[:-2])):
-        return reshaped(tfl.fully_connected(x, _swapped(reshaped(y, y.shape[-2:]))), shape)
+        return reshaped(tfl.fully_connected(x, swapped(reshaped(y, y.shape[-2:]))), shape)
     if isinstance(x, Constant) and not isinstance(y, Constant):
-        return _swapped(tfl.batch_matmul(_swapped(y), _swapped(x)))
+        return swapped(tfl.batch_matmul(swapped(y), swapped(x)))
     if same_shape(x.shape[:-2], y.shape[:-2]):
         y = tfl.mul(y, 1.0) if x is y else y
         return None if x is node.x and y is node.y else tfl.batch_matmul(x, y)
@@ -55,7 +51,7 @@ def product_of_tensors(node: Node) -> Value | None:
     """With weights that are no constant, FULLY_CONNECTED loses its bias."""
     if isinstance(node.filter, Constant):
         return None
-    product = tfl.batch_matmul(with_rank(node.x, max(node.x.ndim, 2)), _swapped(node.filter))
+    product = tfl.batch_matmul(with_rank(node.x, max(node.x.ndim, 2)), swapped(node.filter))
     return activated(reshaped(tfl.add(product, node.bias) if node.bias else product, node.out.shape), node.activation)
 
 

@@ -1,8 +1,6 @@
 """The steps that make a graph suit the GPU, in order."""
 
-from dataclasses import replace
-
-from torch2tfl.ops.graph import Graph, Node
+from torch2tfl.ops.graph import Graph
 from torch2tfl.targets.gpu import indexing, kernels, layers  # noqa: F401 - importing a module registers its rules
 from torch2tfl.targets.gpu.axes import AXES
 from torch2tfl.targets.gpu.forms import FORMS
@@ -14,6 +12,7 @@ from torch2tfl.targets.gpu.loops import unrolled
 from torch2tfl.targets.gpu.merging import kept_apart
 from torch2tfl.targets.gpu.watching import overflows
 from torch2tfl.targets.gpu.weights import with_readable_weights
+from torch2tfl.targets.sweeping import swept
 from torch2tfl.targets.target import Target
 from torch2tfl.targets.wrapping import doubts
 
@@ -25,17 +24,8 @@ def adapt(graph: Graph) -> Graph:
 
 
 def finish(graph: Graph) -> Graph:
-    return with_own_comparisons(with_readable_weights(_with_own_nodes(graph)))
-
-
-def _with_own_nodes(graph: Graph) -> Graph:
-    """The last steps change nodes, and `watch` has yet to run those of the float graph."""
-    nodes = []
-    for node in graph.nodes:
-        inner = {name: _with_own_nodes(body) for name, body in node.subgraphs().items()}
-        nodes.append(Node(node.op, node.inputs, node.attrs | inner, node.origin))
-        nodes[-1].outputs = node.outputs
-    return replace(graph, nodes=nodes)
+    """On copies of the nodes: these steps change them, and `watch` has yet to run those of the float graph."""
+    return with_own_comparisons(with_readable_weights(swept(graph, lambda node: None)))
 
 
 TARGET = Target((ACCELERATOR, CLASSIC), adapt, finish, doubts=doubts, watch=overflows, xnnpack=False, int4=False)

@@ -9,18 +9,20 @@ from torch2tfl.ops.declare import Layout
 from torch2tfl.ops.graph import Constant, Graph, Node, Value
 from torch2tfl.ops.sizes import static
 from torch2tfl.targets.gpu.layers import with_groups_merged
+from torch2tfl.targets.sweeping import decoded
 
 _LAYERS = (tfl.fully_connected, tfl.conv_2d, tfl.depthwise_conv_2d, tfl.transpose_conv)
 
 
 def with_readable_weights(graph: Graph) -> Graph:
-    """This changes the nodes, as a sweep would lose the encodings."""
+    """This changes the nodes."""
     nodes: list[Node] = []
     halves: dict[Value, Constant] = {}  # by the results of their DEQUANTIZE
     for node in graph.nodes:
         if node.op is quantized.dequantize and isinstance(node.x, Constant):
             if node.x.dtype == torch.int8 and not isinstance(node.x.encoding.scale, Constant):
-                node.inputs = [_as_half(node.x)]
+                # It cannot dequantize by channel, and a layer whose weights are computed has faults.
+                node.inputs = [decoded(node.x, torch.float16)]
             if node.x.dtype == torch.float16:
                 halves[node.out] = node.x
         elif node.op is tfl.gather and node.x in halves:
@@ -48,17 +50,6 @@ def _made_plain(node: Node) -> list[Node]:
     skipping.out.encoding = x.encoding
     node.inputs[0], node.attrs = skipping.out, node.attrs | {"stride": [1, 1]}
     return [skipping]
-
-
-def _as_half(weights: Constant) -> Constant:
-    """It cannot dequantize by channel, and a layer whose weights are computed has faults."""
-    encoding = weights.encoding
-    scale = torch.as_tensor(encoding.scale).view(-1, *[1] * (weights.ndim - 1 - encoding.axis))
-
-    def recipe() -> torch.Tensor:
-        return ((weights.tensor().float() - encoding.zero_point) * scale).half()
-
-    return Constant.derived(weights.shape, torch.float16, recipe, [weights])
 
 
 def _widened(half: Constant) -> Constant:

@@ -44,7 +44,7 @@ def arena_bytes(file: File) -> int:
 
 def _kept_by(operator: Operator) -> Iterator[int]:
     """What a kernel allocates for good as it is set up."""
-    name, (x, y) = operator.name, [*operator.inputs, None, None][:2]
+    name, x, y = operator.name, operator.input(0), operator.input(1)
     if name in _CONVOLUTIONS and y and y.shape:  # a multiplier and a shift for each channel, even in float
         yield from [4 * y.shape[-1 if name == "DEPTHWISE_CONV_2D" else 0]] * 2
     elif name == "FULLY_CONNECTED" and y and y.scales.size > 1:
@@ -59,7 +59,7 @@ def _kept_by(operator: Operator) -> Iterator[int]:
 
 def _scratch(operator: Operator) -> list[int]:
     """What a kernel needs only while it runs."""
-    name, (x, y) = operator.name, [*operator.inputs, None, None][:2]
+    name, x, y = operator.name, operator.input(0), operator.input(1)
     if not (x and y and operator.outputs):
         return []
     result = operator.outputs[0]

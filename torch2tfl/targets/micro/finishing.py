@@ -13,7 +13,7 @@ from torch2tfl.ops.shaping import casted
 from torch2tfl.ops.sizes import static
 from torch2tfl.targets.micro.kernels import SOFTMAX_TOTAL
 from torch2tfl.targets.micro.substitutes import gelu
-from torch2tfl.targets.sweeping import added, swept
+from torch2tfl.targets.sweeping import added, decoded, swept
 
 TABULATED = ("gelu", "exp", "log", "sqrt")  # LiteRT has int8 kernels for them, and TFLite Micro has not
 _BYTES = Encoding("uint8", 1.0)
@@ -28,7 +28,7 @@ def finish(graph: Graph) -> Graph:
 
     def replacement(node: Node) -> Value | None:
         if integer and (weights := _weights_beside_floats(node)):
-            node.inputs[node.inputs.index(weights)] = expanded.setdefault(weights, _in_float(weights))
+            node.inputs[node.inputs.index(weights)] = expanded.setdefault(weights, decoded(weights, torch.float32))
         return _replacement(node)
 
     return swept(graph, replacement)
@@ -38,11 +38,6 @@ def _weights_beside_floats(node: Node) -> Constant | None:
     if not node.outputs or node.out.dtype != torch.float32:
         return None
     return next((x for x in node.inputs if isinstance(x, Constant) and x.encoding and x.encoding.dtype == "int8"), None)
-
-
-def _in_float(x: Constant) -> Constant:
-    scale = torch.as_tensor(x.encoding.scale).view([-1 if axis == x.encoding.axis else 1 for axis in range(x.ndim)])
-    return Constant.derived(x.shape, torch.float32, lambda: (x.tensor().float() - x.encoding.zero_point) * scale, [x])
 
 
 def _replacement(node: Node) -> Value | None:

@@ -9,6 +9,7 @@ from torch2tfl.ops import tfl
 from torch2tfl.ops.declare import Op
 from torch2tfl.ops.graph import Constant, Node, Value
 from torch2tfl.ops.shaping import casted, computed_in, part
+from torch2tfl.targets.dtypes import position_by_comparing
 from torch2tfl.targets.micro.substitutes import by_halving
 
 EXACT = 2**24  # float32 holds every whole number up to here
@@ -78,13 +79,6 @@ def _cumsum(node: Node) -> Value:
     return x
 
 
-def _position(extreme: Op) -> Callable[[Node], Value]:
-    def position(node: Node) -> Value:
-        return tfl.arg_max(casted(tfl.equal(node.x, extreme(node.x, axes=[node.axis])), torch.float32), axis=node.axis)
-
-    return position
-
-
 _PICKS = (tfl.reduce_max, tfl.reduce_min, tfl.arg_max, tfl.arg_min)
 _FORMS: dict[Op, Callable[[Node], Value]] = {
     tfl.neg: lambda node: tfl.sub(0, node.x),
@@ -96,6 +90,6 @@ _FORMS: dict[Op, Callable[[Node], Value]] = {
     tfl.reduce_max: lambda node: by_halving(node, tfl.maximum),
     tfl.reduce_min: lambda node: by_halving(node, tfl.minimum),
     tfl.cumsum: _cumsum,
-    tfl.arg_max: _position(tfl.reduce_max),
-    tfl.arg_min: _position(tfl.reduce_min),
+    tfl.arg_max: lambda node: position_by_comparing(node, torch.float32),
+    tfl.arg_min: lambda node: position_by_comparing(node, torch.float32),
 }

@@ -8,6 +8,7 @@ import torch
 
 from torch2tfl.ops import quantized, tfl
 from torch2tfl.ops.graph import Constant, Encoding, Graph, Node, Value
+from torch2tfl.ops.parts import mapped
 from torch2tfl.ops.shaping import casted
 from torch2tfl.ops.sizes import Size, numel
 from torch2tfl.targets.sweeping import added, swept
@@ -72,7 +73,7 @@ def _split(weights: Constant) -> tuple[Constant, Constant]:
 
 
 def _stored(value: Constant, dtype: torch.dtype, encoding: Encoding) -> Constant:
-    result = Constant.derived(value.shape, dtype, None, [value], part=lambda box, read: read(value, box).to(dtype))
+    result = mapped(lambda x: x, None, dtype, value)
     result.encoding = encoding
     return result
 
