@@ -2,18 +2,17 @@
 
 import tempfile
 import warnings
-from pathlib import Path
 
 import accelerator
 import torch
 from converting import Function, assert_same
+from made_files import read
 from torch.utils._pytree import tree_leaves
 
 import torch2tfl
 from torch2tfl.ops import control
 from torch2tfl.ops.builder import Builder
 from torch2tfl.ops.graph import Graph, Value
-from torch2tfl.reader import read_file
 from torch2tfl.serialize import Signature, write
 from torch2tfl.targets.gpu.limits import ACCELERATOR
 
@@ -26,13 +25,6 @@ def convert(function, *args, target="gpu", **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return torch2tfl.convert(module_of(function), args, target=target, verify=False, **options)
-
-
-def read(content):
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(bytes(content))
-        file.flush()
-        return read_file(Path(file.name))
 
 
 def answer(function, *args):

@@ -1,10 +1,14 @@
 """Files that our converter would never write, made with the schema classes that ship with the interpreter."""
 
 import copy
+import tempfile
+from pathlib import Path
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+
+from torch2tfl.reader import read_file
 
 
 def table(kind, /, **fields):
@@ -68,3 +72,9 @@ def written(folder, *graphs, **parts):
 
 
 RELU = graph([tensor([1]), tensor([1])], [op("RELU", [0], [1])], [0], [1])
+
+
+def read(content):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.tflite")).write_bytes(bytes(content))
+        return read_file(path)

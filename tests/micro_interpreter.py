@@ -4,14 +4,12 @@ import atexit
 import functools
 import pickle
 import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
+from made_files import read
 from runtimes import program
-
-from torch2tfl.reader import read_file
 
 AMPLE = 2**24
 
@@ -30,12 +28,6 @@ def ask(*job):
     return pickle.load(server().stdout)
 
 
-def parsed(content):
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "model.tflite")).write_bytes(content)
-        return read_file(path)
-
-
 def stored(x, tensor):
     x = x.detach().numpy()
     if tensor.quantized and x.dtype.kind == "f":
@@ -51,12 +43,12 @@ def meant(y, tensor):
 
 def run(content, *calls, arena=AMPLE):
     """The outputs of consecutive calls, or None if the interpreter fails. Floats stand for quantized tensors."""
-    graph = parsed(content).subgraphs[0]
+    graph = read(content).subgraphs[0]
     results = ask("run", content, [list(map(stored, call, graph.inputs)) for call in calls], len(graph.outputs), arena)
     return results and [list(map(meant, outputs, graph.outputs)) for outputs in results]
 
 
 def least_arena(content, inputs):
     """By bisection: the smallest that gives the same bytes as an ample one."""
-    graph = parsed(content).subgraphs[0]
+    graph = read(content).subgraphs[0]
     return ask("least", content, [list(map(stored, inputs, graph.inputs))], len(graph.outputs), AMPLE)

@@ -1,8 +1,8 @@
 """Files of one operator, as any converter might write them: those that torch2tfl never uses too."""
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from made_files import model_bytes
 
 # "q" marks integers that have a scale.
 DTYPES = ("float32", "float16", "int32", "int64", "bool", "qint8", "quint8", "qint16", "int8", "uint8", "int16")
@@ -23,10 +23,9 @@ def single(name, inputs, outputs, options=None, version=None):
         operator.builtinOptionsType = getattr(schema.BuiltinOptions, options)
         operator.builtinOptions = getattr(schema, f"{options}T")()
         vars(operator.builtinOptions).update(FIELDS.get(options, {}))
-    builder, generator = flatbuffers.Builder(), np.random.default_rng(0)
-    builder.Finish(model.Pack(builder), b"TFL3")
+    generator = np.random.default_rng(0)
     drawn = [(generator.integers(1, 9, inputs[i][0]), inputs[i][1].lstrip("q")) for i in graph.inputs]
-    return bytes(builder.Output()), [np.asarray(x > 4 if dtype == "bool" else x, dtype) for x, dtype in drawn]
+    return model_bytes(model), [np.asarray(x > 4 if dtype == "bool" else x, dtype) for x, dtype in drawn]
 
 
 def _described(tensor):

@@ -38,8 +38,8 @@ def check(*words):
 
 def test_a_model_that_converts():
     result = check(write(NET), "--input", "2,3")
-    assert result.exit_code == 0
-    assert result.stdout.startswith("Nothing stands in the way.\n\nThe model has random weights")
+    notice = "The model has random weights (fc.weight, fc.bias). Give --weights."
+    assert (result.exit_code, result.stdout) == (0, f"Nothing stands in the way.\n\n{notice}\n")
     assert os.listdir() == ["net.py"]
 
 

@@ -8,6 +8,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from converting import Function
 from torch import nn
 
 import torch2tfl
@@ -284,18 +285,15 @@ def test_another_converters_file_is_not_guessed_at(cnn, tmp_path):
     assert not report and not report.divergence.places and "cannot be located" in str(report)
 
 
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def test_a_fault_of_one_xnnpack_kernel():
     """Its EXP gives 0 for NaN."""
-    steps = nn.Linear(8, 8), Calls(torch.log), Calls(torch.exp), Calls(lambda x: x.nan_to_num(5.0)), nn.Linear(8, 8)
+    steps = (
+        nn.Linear(8, 8),
+        Function(torch.log),
+        Function(torch.exp),
+        Function(lambda x: x.nan_to_num(5.0)),
+        nn.Linear(8, 8),
+    )
     module, x = nn.Sequential(*steps), torch.randn(32, 8)
     report = torch2tfl.verify(module, file_of(module, x), x)
     assert blamed(report) == ["2"] and "XNNPACK" in report.divergence.summary
@@ -305,7 +303,7 @@ class Branches(nn.Module):
     def __init__(self):
         super().__init__()
         self.before, self.inside, self.after = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
-        self.choice = Calls(lambda x: torch.cond(x.abs().sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)))
+        self.choice = Function(lambda x: torch.cond(x.abs().sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)))
 
     def forward(self, x):
         x = self.choice(self.before(x))

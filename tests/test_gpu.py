@@ -5,7 +5,8 @@ import pytest
 import random_graphs
 import torch
 import torch.nn.functional as F
-from gpu_files import answer, assert_close, assert_whole, convert, module_of, read
+from gpu_files import answer, assert_close, assert_whole, convert, module_of
+from made_files import read
 from torch import nn, randint, randn
 from torch.utils._pytree import tree_leaves
 

@@ -9,7 +9,8 @@ from importlib.metadata import version
 import accelerator
 import pytest
 import torch
-from gpu_files import assert_close, read, written
+from gpu_files import assert_close, written
+from made_files import read
 from packaging.version import Version
 from torch import randn
 

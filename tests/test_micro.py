@@ -9,8 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from converting import Function, assert_same, operators, runner
-from micro_interpreter import least_arena, parsed, run
+from made_files import read
+from micro_interpreter import least_arena, run
 from random_graphs import program, table
+from test_quantization import snr
 from torch import nn
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
@@ -37,7 +39,7 @@ def convert(source, *args, **options):
 
 def in_micro(model, *calls):
     content = bytes(model)
-    results = run(content, *calls, arena=MICRO.needs(parsed(content)).arena_bytes)
+    results = run(content, *calls, arena=MICRO.needs(read(content)).arena_bytes)
     assert results, f"TFLite Micro fails on {operators(content)}"
     return results
 
@@ -57,12 +59,8 @@ def assert_runs(source, *calls, tolerance=1e-4):
         assert_same(widened(lite(*narrow)), want, tolerance, "LiteRT")
 
 
-def snr(got, want):
-    return float(10 * torch.log10(want.square().sum() / (got - want).square().sum()))
-
-
 def is_all_integer(model):
-    return not any(x.dtype == "float32" for graph in parsed(bytes(model)).subgraphs for x in graph.tensors)
+    return not any(x.dtype == "float32" for graph in read(bytes(model)).subgraphs for x in graph.tensors)
 
 
 def floats(*shape):
@@ -237,7 +235,7 @@ def test_the_example_models_run_as_int8(name):
     want = torch.cat([module(*sample).detach() for sample in samples[:6]])
     assert is_all_integer(model)
     assert snr(got - want.mean(0), want - want.mean(0)) > 12  # of what differs between the inputs
-    assert MICRO.needs(parsed(bytes(model))).arena_bytes <= 1.03 * least_arena(bytes(model), args)
+    assert MICRO.needs(read(bytes(model))).arena_bytes <= 1.03 * least_arena(bytes(model), args)
 
 
 @pytest.mark.parametrize("mode", ["fp16", "dynamic-int8", "dynamic-int4"])

@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 import random
 
-import flatbuffers
 import pytest
 import torch
 from ai_edge_litert import schema_py_generated as schema
 from converting import Function, assert_same
-from micro_interpreter import least_arena, parsed, run
+from made_files import model_bytes, read
+from micro_interpreter import least_arena, run
 from torch import nn
 
 import torch2tfl
@@ -73,16 +73,14 @@ SIZED = {
 def test_the_arena_is_enough_and_within_a_tenth(name):
     make, shape, mode = SIZED[name]
     content = content_of(make(), x := torch.randn(shape), mode)
-    assert 1 <= MICRO.needs(parsed(content)).arena_bytes / least_arena(content, [x]) <= 1.1
+    assert 1 <= MICRO.needs(read(content)).arena_bytes / least_arena(content, [x]) <= 1.1
 
 
 def test_a_nested_graph_that_is_called_again_keeps_its_memory():
     model = schema.ModelT.InitFromPackedBuf(content_of(nn.GRU(8, 64), x := torch.randn(20, 8)), 0)
     model.subgraphs[0].operators *= 3
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    content = bytes(builder.Output())
-    assert 1 <= MICRO.needs(parsed(content)).arena_bytes / least_arena(content, [x]) <= 1.1
+    content = model_bytes(model)
+    assert 1 <= MICRO.needs(read(content)).arena_bytes / least_arena(content, [x]) <= 1.1
 
 
 def test_the_planner_equals_comparing_all_pairs():

@@ -1,11 +1,11 @@
 """The rules for TFLite Micro against the real interpreter, on files that any converter might write."""
 
-import flatbuffers
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from micro_interpreter import ask, parsed
+from made_files import model_bytes, read
+from micro_interpreter import ask
 from single_operators import DTYPES, cases, ints, single
 
 from torch2tfl.targets.micro.kernels import KERNELS, registration
@@ -22,21 +22,20 @@ def pytest_generate_tests(metafunc):
 
 
 def edited(content, uses=1, **fields):
-    model, builder = schema.ModelT.InitFromPackedBuf(content, 0), flatbuffers.Builder()
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
     for name, value in fields.items():
         setattr(model.subgraphs[0].operators[0].builtinOptions, name, value)
     model.subgraphs[0].operators *= uses
-    builder.Finish(model.Pack(builder), b"TFL3")
-    return bytes(builder.Output())
+    return model_bytes(model)
 
 
 def test_what_is_accepted_runs_in_the_reported_arena(dtype, rank):
     for case in cases(dtype, rank):
         content, inputs = single(*case)
-        if not list(MICRO.rejections(file := parsed(content))):
+        if not list(MICRO.rejections(file := read(content))):
             assert ask("run", content, [inputs], len(case[2]), MICRO.needs(file).arena_bytes), case[0]
             many = edited(content, uses=12)  # an error in what each needs adds up
-            assert ask("run", many, [], 0, MICRO.needs(parsed(many)).arena_bytes) == [], case[0]
+            assert ask("run", many, [], 0, MICRO.needs(read(many)).arena_bytes) == [], case[0]
         elif rank == 4 and dtype not in ("int8", "int16") and case[0] not in UNCHECKED:
             assert not ask("run", content, [inputs], len(case[2]), 2**14), case[0]
 
@@ -79,21 +78,21 @@ def test_what_runs_but_is_wrong_is_rejected(name):
         want = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
     ((got,),) = ask("run", content, [arrays], 1, 2**14)
     assert not np.array_equal(got, want)
-    assert list(MICRO.rejections(parsed(content)))
+    assert list(MICRO.rejections(read(content)))
 
 
 def test_a_long_int8_softmax_gets_a_warning():
     x, y = ((1, 600), "qint8"), ((1, 600), "qint8", (1 / 256, -128))
     content, _ = single("SOFTMAX", [x], [y], "SoftmaxOptions")
     assert not ask("run", content, [[np.zeros((1, 600), np.int8)]], 1, 2**14)
-    assert list(MICRO.warnings(parsed(content)))
+    assert list(MICRO.warnings(read(content)))
 
 
 @pytest.mark.parametrize("inputs", [[], [((), "int8")], [((), "float32")] * 2, [((0, 2), "qint16")] * 4])
 def test_odd_operands_get_a_verdict(inputs):
     for name in KERNELS:
         for outputs in [], [((), "qint8")]:
-            file = parsed(single(name, inputs, outputs)[0])
+            file = read(single(name, inputs, outputs)[0])
             list(MICRO.warnings(file))
             assert list(MICRO.rejections(file)) or MICRO.needs(file).operators == [registration(name)]
 

@@ -5,11 +5,11 @@ import sys
 import numpy as np
 import pytest
 from ai_edge_litert.schema_py_generated import BuiltinOperator
+from made_files import read
 from old_interpreter import Failed, old_interpreter
 from runtimes import program
 from single_operators import DTYPES, cases, ints, layers, single
 
-from torch2tfl.reader import read_file
 from torch2tfl.targets.old import kernels
 from torch2tfl.targets.old.limits import OLD
 
@@ -23,13 +23,8 @@ def old():
         yield run
 
 
-@pytest.fixture
-def reasons(tmp_path):
-    def of(content):
-        (path := tmp_path / f"{hash(content)}.tflite").write_bytes(content)
-        return [finding.reason for finding in OLD.rejections(read_file(path))]
-
-    return of
+def reasons(content):
+    return [finding.reason for finding in OLD.rejections(read(content))]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +34,7 @@ def today():
 
 
 @pytest.fixture
-def disagreements(old, today, reasons):
+def disagreements(old, today):
     def alike(got, want):
         slack = 1 if want.dtype.itemsize == 1 and want.dtype != bool else 0.02 * np.abs(want.astype(float)).max()
         return got.shape == want.shape and np.allclose(got.astype(float), want.astype(float), 0, slack)
@@ -61,7 +56,7 @@ def disagreements(old, today, reasons):
     return lambda some: [(case[0], [x[:2] for x in case[1]]) for case in some if disagrees(case)]
 
 
-def test_operators_and_versions(old, reasons, pytestconfig):
+def test_operators_and_versions(old, pytestconfig):
     def loads(content):
         try:
             old(content, [], False)
@@ -95,7 +90,7 @@ def test_weights(disagreements, dtype, by_channel):
     assert not disagreements(layers(dtype, by_channel))
 
 
-def test_a_depthwise_filter_with_one_scale_beside_floats(reasons):
+def test_a_depthwise_filter_with_one_scale_beside_floats():
     (case,) = [case for case in layers("float32", False, undefined=True) if case[0] == "DEPTHWISE_CONV_2D"]
     (reason,) = reasons(single(*case)[0])
     assert "a scale for each channel" in reason
@@ -112,6 +107,6 @@ def test_a_depthwise_filter_with_one_scale_beside_floats(reasons):
     ],
     ids=lambda case: case[0],
 )
-def test_traps(disagreements, reasons, case):
+def test_traps(disagreements, case):
     assert reasons(single(*case)[0])
     assert not disagreements([case])
