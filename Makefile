@@ -32,9 +32,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/installed-dev
-	$(BIN)/python -m torch2tfl.catalog > docs/operators.md
+	$(BIN)/python -m torch2tfl.lowering.catalog > docs/operators.md
 
 # litert-torch pins versions of its own, so it gets an environment of its own.
 benchmark: $(VENV)-benchmark/installed

@@ -16,8 +16,8 @@ from torch import nn
 
 import torch2tfl
 from benchmarks.measuring import cost, heading, row
-from torch2tfl.sources.huggingface import load_huggingface
-from torch2tfl.widening import Widened
+from torch2tfl.pytorch import HalfWeights
+from torch2tfl.sources.hubs import hf
 
 MODELS = ("hf:HuggingFaceTB/SmolLM2-135M-Instruct", "hf:openai-community/gpt2", "linear", "linear-bfloat16", "stack")
 MODES = ("float", "fp16", "dynamic-int8", "dynamic-int4")
@@ -27,7 +27,7 @@ SAMPLES = 8
 
 def load(name: str) -> tuple[nn.Module, dict[str, torch.Tensor]]:
     if name.startswith("hf:"):
-        source = load_huggingface(name.removeprefix("hf:"), {}, pretrained=True)
+        source = hf.load(name.removeprefix("hf:"), {}, pretrained=True)
         return source.model, source.kwargs
     if name == "stack":  # over 2 GB
         layers = (layer for _ in range(36) for layer in (nn.LayerNorm(4096), nn.Linear(4096, 4096), nn.GELU()))
@@ -43,7 +43,7 @@ def load(name: str) -> tuple[nn.Module, dict[str, torch.Tensor]]:
 def measure(name: str, mode: str) -> tuple[float, float, float, float]:
     """MB of the weights as float32 and as they are held, CPU seconds, and MB above the loaded model."""
     model, example = load(name)
-    held = [x.held() if isinstance(x, Widened) else x.detach() for x in model.parameters()]
+    held = [x.held() if isinstance(x, HalfWeights) else x.detach() for x in model.parameters()]
     for x in held:
         x.max()  # a mapped checkpoint becomes resident as it is read, and counts as the loaded model
     options: dict[str, Any] = {"quantize": None if mode == "float" else mode}

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from model_files import NET, folder, write  # noqa: F401
 
 import torch2tfl
+from support.model_files import NET, folder, write  # noqa: F401
+from support.runtimes import ROOT
 from torch2tfl.cli import main
 
 # The encoder-decoder downloads its weights, and has a test of its own.
-MODELS = sorted(path for path in (Path(__file__).parents[1] / "models").glob("*.py") if path.stem != "encoder_decoder")
+MODELS = sorted(path for path in (ROOT / "models").glob("*.py") if path.stem != "encoder_decoder")
 EXAMPLE = "def get_model(): return Net(), (torch.randn(2, 3),)"
 
 
@@ -161,7 +162,7 @@ def test_a_full_disk(monkeypatch):
 
 
 def test_our_own_bug_shows_a_traceback_only_on_request(monkeypatch):
-    monkeypatch.setattr("torch2tfl.pipeline.run_conversion", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr("torch2tfl.pipeline.convert", lambda *args, **kwargs: 1 / 0)
     assert "bug in torch2tfl" in run_json("convert", write(NET, EXAMPLE), "out.tflite", status=1)["error"]["message"]
     assert "1 / 0" in run("convert", "net.py", "out.tflite", "--verbose", status=1).stderr
 

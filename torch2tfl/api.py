@@ -1,83 +1,66 @@
 """The public functions: their arguments, and their notices as warnings."""
 
+import contextlib
+import inspect
 import os
+import sys
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
-from torch2tfl import pipeline, progress
-from torch2tfl.boundary import Choice
-from torch2tfl.findings import Findings
-from torch2tfl.model import Model, load
-from torch2tfl.quantize import Quantization
-from torch2tfl.signatures import Sources
-from torch2tfl.targets.choosing import choose
-from torch2tfl.verify import Report, Settings
+from torch2tfl import pipeline
+from torch2tfl.capture import Exportables, as_arguments
+from torch2tfl.model import Model, file_of
+from torch2tfl.options import Calibration, Options, VerifyOptions
+from torch2tfl.results import Findings, Report, progress_text
+from torch2tfl.sources.source import Source
 
-Calibration = Iterable[Any] | Mapping[str, Iterable[Any]] | None
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def convert(
-    source: Sources,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    dynamic_shapes: Any = None,
-    quantize: str | Quantization | None = None,
-    calibration: Calibration = None,
-    target: str = "cpu",
-    min_runtime: str | None = None,
-    channels_last: Choice = False,
-    verify: bool = True,
-) -> Model:
+def _with_options(function: Function) -> Function:
+    """Spells `**options` out as the fields of `Options`, for `help` and for editors."""
+    own = inspect.signature(function)
+    parameters = [*list(own.parameters.values())[:-1], *inspect.signature(Options).parameters.values()]
+    vars(function)["__signature__"] = own.replace(parameters=parameters)
+    function.__doc__ = "\n\n".join([inspect.getdoc(function) or "", *(inspect.getdoc(Options) or "").split("\n\n")[1:]])
+    return function
+
+
+@_with_options
+def convert(source: Exportables, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Model:
     """Convert a module, given example inputs; an `ExportedProgram`; or a mapping of signature names to programs.
 
-    `dynamic_shapes` is as `torch.export.export` takes it. `quantize` is a mode or a `Quantization`, and `calibration`
-    gives real inputs for it. `target` is "cpu", "gpu" or "micro", and `min_runtime` the oldest TensorFlow Lite that
-    must run the file, such as "2.14". `channels_last` exposes all images, or the named ones, as NHWC.
-    With `verify`, the file is run in LiteRT against the source before it is returned.
     Every refusal, and a mismatch, is a `ConversionError`.
     """
-    options = _options(dynamic_shapes, quantize, calibration, target, min_runtime, channels_last)
-    with progress.on_terminal(calibration is not None) as show:
-        conversion = pipeline.run_conversion(
-            source, args, kwargs, options, verification=Settings() if verify else None, on_stage=show
-        )
+    chosen = Options(**options)
+    with _progress_line(chosen.calibration is not None) as progress:
+        conversion = pipeline.convert(Source(source, *as_arguments(args, kwargs)), chosen, progress)
     conversion.refuse_mismatch()
-    for notice in conversion.notices + (conversion.report.notices if conversion.report is not None else []):
+    for notice in conversion.outcome.all_notices:
         warnings.warn(notice, stacklevel=2)
     return conversion.model
 
 
-def check(
-    source: Sources,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    dynamic_shapes: Any = None,
-    quantize: str | Quantization | None = None,
-    calibration: Calibration = None,
-    target: str = "cpu",
-    min_runtime: str | None = None,
-    channels_last: Choice = False,
-) -> Findings:
+@_with_options
+def check(source: Exportables, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Findings:
     """All that stands in the way of `convert` with these options, or keeps part of the model off the target.
 
-    The report is true if nothing does.
+    The result is true if nothing does. No numbers are compared.
     """
-    options = _options(dynamic_shapes, quantize, calibration, target, min_runtime, channels_last)
-    with progress.on_terminal(calibration is not None) as show:
-        return pipeline.run_check(source, args, kwargs, options, on_stage=show)
+    chosen = Options(**options)
+    with _progress_line(chosen.calibration is not None) as progress:
+        return pipeline.check(Source(source, *as_arguments(args, kwargs)), chosen, progress)
 
 
 def verify(
-    source: Sources,
+    source: Exportables,
     model_or_path: Model | str | os.PathLike[str],
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    trials: int = Settings.trials,
-    seed: int = Settings.seed,
+    trials: int = VerifyOptions.trials,
+    seed: int = VerifyOptions.seed,
     rtol: float | None = None,
     atol: float | None = None,
     min_snr: float | None = None,
@@ -88,13 +71,20 @@ def verify(
     Without example inputs, their shapes and dtypes come from the file. A quantized file is held to `min_snr` dB, and
     best tried on real inputs, from `calibration`.
     """
-    settings = Settings(trials, seed, rtol, atol, min_snr)
-    model = model_or_path if isinstance(model_or_path, Model) else load(model_or_path)
-    return pipeline.run_verification(source, model, args, kwargs, settings, calibration)
+    settings = VerifyOptions(trials, seed, rtol, atol, min_snr)
+    file = file_of(model_or_path)
+    return pipeline.verify(Source(source, *as_arguments(args, kwargs)), file, settings, calibration)
 
 
-def _options(
-    shapes: Any, quantize: Any, calibration: Calibration, target: str, min_runtime: str | None, channels_last: Choice
-) -> pipeline.Options:
-    quantization = quantize if quantize is None or isinstance(quantize, Quantization) else Quantization(quantize)
-    return pipeline.Options(shapes, quantization, calibration, choose(target, min_runtime), channels_last)
+@contextlib.contextmanager
+def _progress_line(wanted: bool) -> Iterator[pipeline.Progress]:
+    """Yields a function that shows one line in place of the last, if standard error is a terminal."""
+
+    def show(label: str, done: int, total: int) -> None:
+        if wanted and sys.stderr and sys.stderr.isatty():
+            print(f"\r{progress_text(label, done, total)}\x1b[K", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        show("", 0, 0)

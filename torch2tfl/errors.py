@@ -1,12 +1,19 @@
 """Refusals, as data and as text for people."""
 
+import dataclasses
+import importlib
 import itertools
 import os
-from collections.abc import Iterable
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 PLACES_SHOWN = 5
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), f"{Path(__file__).parent}{os.sep}")
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,10 @@ class ConversionError(Exception):
         return listed(self.summary, self.problems)
 
 
+class WrongUsage(ConversionError):
+    """The command line is at fault, not the model."""
+
+
 class Unsupported(Exception):
     """Raised by a rule that cannot convert its arguments. The text is the reason and a way forward."""
 
@@ -54,14 +65,23 @@ def capital(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def one_line(text: str) -> str:
+    """Names come from users and their files, and must neither steer the terminal nor forge a line of a report."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def listed(heading: str, problems: Iterable[Problem], every_place: bool = False) -> str:
     """A paragraph for each cause."""
     return "\n\n".join([heading, *(_paragraph(group, every_place) for group in by_cause(problems))])
 
 
 def cannot_convert(model: str, problems: list[Problem]) -> ConversionError:
-    count = len({problem.operator for problem in problems})
-    return ConversionError(f"{count} operator{'s' * (count != 1)} in {model} cannot be converted", problems)
+    count = len({problem.operator for problem in problems if problem.operator})
+    return ConversionError(f"{counted(count, 'operator')} in " * bool(count) + f"{model} cannot be converted", problems)
 
 
 def shown_path(file: str) -> str:
@@ -71,11 +91,45 @@ def shown_path(file: str) -> str:
 
 def _paragraph(problems: list[Problem], every_place: bool) -> str:
     first = problems[0]
-    places = dict.fromkeys(problem.place for problem in problems if problem.place)
+    places = dict.fromkeys(one_line(problem.place) for problem in problems if problem.place)
     lines = list(places if every_place else itertools.islice(places, PLACES_SHOWN))
     if len(places) > len(lines):
         lines.append(f"and {len(places) - PLACES_SHOWN} more places")
     lines += first.hint.splitlines()
     uses = "once" if len(problems) == 1 else f"{len(problems)} times"
-    heading = [f"  {first.operator}, used {uses}"] if first.operator else []
+    heading = [f"  {one_line(first.operator)}, used {uses}"] if first.operator else []
     return "\n".join(heading + [f"    {line}" for line in lines])
+
+
+def require(package: str, needs: str = "") -> ModuleType:
+    """Import an optional package. `needs` says what for, if not for the model."""
+    try:
+        return importlib.import_module(package.replace("-", "_"))
+    except ImportError as error:
+        needs = needs or f"this model needs {package}"
+        raise ConversionError(f"{needs} ({error}). Run: pip install {package}") from error
+
+
+@contextmanager
+def as_refusal(failure: str) -> Iterator[None]:
+    """Turn what others' code raises into a refusal that begins with `failure` and shows the user's own lines."""
+    try:
+        yield
+    except ConversionError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [(at.filename, at.lineno, at.line) for at in traceback.extract_tb(error.__traceback__)]
+        message = str(error)
+        if isinstance(error, SyntaxError):
+            frames.append((error.filename or "<", error.lineno, error.text))
+            message = error.msg
+        own = [frame for frame in reversed(frames) if not frame[0].startswith(("<", *_LIBRARIES))]
+        problems = [Problem("", "", file=file, line=line or 0, code=(code or "").strip()) for file, line, code in own]
+        raise ConversionError(f"{failure}: {type(error).__name__}: {message}".removesuffix(": "), problems) from error
+
+
+def problems_of(error: ConversionError) -> list[Problem]:
+    """Its summary is a problem too, unless the others name operators."""
+    named = any(problem.operator for problem in error.problems)
+    first, *rest = error.problems or [Problem("", "")]
+    return [first if named else dataclasses.replace(first, hint=f"{error.summary}\n{first.hint}".strip()), *rest]

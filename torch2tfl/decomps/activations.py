@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import as_tensor
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.ops import tfl
-
-aten = torch.ops.aten
 
 
 @register_decomp(aten.relu)

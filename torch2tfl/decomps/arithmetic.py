@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import Operand, as_tensor, common_dtype, promote
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.decomps.tracing.tensor import contents
 from torch2tfl.ops import tfl
-
-aten = torch.ops.aten
 
 
 def _scaled(x: Tensor, factor: Any) -> Tensor:

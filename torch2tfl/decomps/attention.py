@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch2tfl.decomps.registry import register_decomp
-from torch2tfl.ops.sizes import same
-
-aten = torch.ops.aten
+from torch2tfl.decomps.registry import aten, register_decomp
+from torch2tfl.ir.sizes import same
 
 
 @register_decomp(aten.scaled_dot_product_attention.default)

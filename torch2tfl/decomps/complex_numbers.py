@@ -10,8 +10,8 @@ from torch2tfl.decomps import joining, views
 from torch2tfl.decomps.operands import Operand, as_tensor
 from torch2tfl.decomps.registry import register_complex, register_decomp
 from torch2tfl.decomps.tracing.tensor import Cell, Traced, View, traced, value_of, wrap
+from torch2tfl.ir.sizes import is_one
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import is_one
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -108,9 +108,8 @@ _partwise(aten.new_full, 0, 2)
 _partwise(aten.scalar_tensor, 0)
 
 # These rules only call other operators, whatever the dtype.
-register_complex(aten.alias, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, aten.contiguous, aten.clone)(
-    views.alias
-)
+_ALIASES = (aten.alias, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, aten.contiguous, aten.clone)
+register_complex(*_ALIASES)(views.alias)
 register_complex(aten.reshape.default, aten._unsafe_view.default)(views.reshape)
 register_complex(aten.flatten.using_ints)(views.flatten)
 register_complex(aten.unflatten.int)(views.unflatten)

@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch2tfl.decomps.operands import per_axis
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.errors import Unsupported
+from torch2tfl.ir.sizes import ceil_div, known, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import ceil_div, known, static
 
-aten = torch.ops.aten
 Numbers = Sequence[int]
 
 
@@ -66,9 +65,8 @@ def _volumetric(
     length = (depth + 2 * margin - gap * (weight.shape[2] - 1) - 1) // step + 1
     span = (length - 1) * step + 1
     padded = F.pad(x, (0, 0, 0, 0, margin, margin))
-    sees_only_padding = [
-        known(k * gap + span <= margin) or known(k * gap >= margin + depth) for k in range(weight.shape[2])
-    ]
+    offsets = range(0, weight.shape[2] * gap, gap)
+    sees_only_padding = [known(at + span <= margin) or known(at >= margin + depth) for at in offsets]
     taps = [k for k, idle in enumerate(sees_only_padding) if not idle] or [0]
     frames = [padded[:, :, k * gap : k * gap + span : step].transpose(1, 2).flatten(0, 1) for k in taps]
     filters = [weight[:, :, k] for k in taps]
@@ -98,9 +96,8 @@ def _transposed(
     if x.ndim == 4 and groups == 1 and static(*x.shape) and all(window >= step for _, window, step, *_ in axes):
         image, kernel = x.permute(0, 2, 3, 1), weight.permute(1, 2, 3, 0)
         if all(more - 2 * cut == step - window and cut == (window - step) // 2 for _, window, step, cut, more in axes):
-            return tfl.transpose_conv(image, kernel, bias, size=wanted, stride=stride, padding="SAME").permute(
-                0, 3, 1, 2
-            )
+            result = tfl.transpose_conv(image, kernel, bias, size=wanted, stride=stride, padding="SAME")
+            return result.permute(0, 3, 1, 2)
         if all(more <= cut for *_, cut, more in axes):
             y = tfl.transpose_conv(image, kernel, bias, size=whole, stride=stride).permute(0, 3, 1, 2)
             return y.narrow(2, padding[0], wanted[0]).narrow(3, padding[1], wanted[1])

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import as_tensor, common_dtype
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing.symbols import item, symbolic_scalar
 from torch2tfl.decomps.tracing.tensor import file_dtype, traced, untraced
 from torch2tfl.errors import Unsupported
+from torch2tfl.ir.sizes import Size, greatest, is_symbolic, same
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, greatest, is_symbolic, same
 
-aten = torch.ops.aten
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 

@@ -14,8 +14,8 @@ from torch2tfl.decomps.registry import register_by_name
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.decomps.warping import Taps, linear_taps, sample, zero_outside
 from torch2tfl.errors import Unsupported
+from torch2tfl.ir.sizes import Size, known, same
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, known, same
 
 FLOAT32 = np.finfo(np.float32)
 FEW_BOXES = 1000
@@ -127,20 +127,16 @@ def roi_pool(x: Tensor, rois: Tensor, scale: float, height: Size, width: Size) -
 
     def read(row: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
         """A bin that is smaller than others repeats its last row and column."""
-        i, j = (
-            (start + n).minimum(end - 1).clamp(min=0).int()
-            for start, end, n in ((top, bottom, row), (left, right, column))
-        )
+        spans = (top, bottom, row), (left, right, column)
+        i, j = ((start + n).minimum(end - 1).clamp(min=0).int() for start, end, n in spans)
         return tfl.gather(pixels, which.int() * area + i * x.shape[3] + j, axis=0), (i * x.shape[3] + j)[..., None]
 
     def first_largest(row: Tensor, column: Tensor, found: Tensor) -> Tensor:
         values, index = read(row, column)
         return torch.where(values == y, found.minimum(index), found)
 
-    sweep, (first, _) = (
-        functools.partial(_over_grid, bottom - top, right - left),
-        read(torch.zeros(()), torch.zeros(())),
-    )
+    sweep = functools.partial(_over_grid, bottom - top, right - left)
+    first, _ = read(torch.zeros(()), torch.zeros(()))
     y = sweep(lambda row, column, best: best.maximum(read(row, column)[0]), first)
     index = sweep(first_largest, torch.full_like(y, area, dtype=torch.int32))  # goes if nothing reads it
     empty = ((bottom <= top) | (right <= left))[..., None]

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from torch2tfl.decomps.indexing import positions
 from torch2tfl.decomps.operands import axis_of
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
+from torch2tfl.ir.sizes import Size, greatest, least, numel, same
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, greatest, least, numel, same
-
-aten = torch.ops.aten
 
 
 def _row_and_column(rows: Size, columns: Size) -> tuple[Tensor, Tensor]:

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import promote, replaced
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing import regions
-from torch2tfl.ops.sizes import broadcast_shapes, known, numel, static
+from torch2tfl.ir.sizes import broadcast_shapes, known, numel, static
 
-aten = torch.ops.aten
 MOST_DIFFERENCES = 2**22  # elements held at once; beyond that, distances are summed a coordinate at a time
 
 

@@ -6,15 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import promote
-from torch2tfl.decomps.registry import register_complex, register_decomp
+from torch2tfl.decomps.registry import aten, register_complex, register_decomp
 from torch2tfl.decomps.tracing.tensor import is_constant
-from torch2tfl.ops.sizes import Size, is_one, numel, static
+from torch2tfl.ir.sizes import Size, is_one, numel, static
 
-aten = torch.ops.aten
 Labels = list[Any]  # one for each axis: a letter, or a number for an axis under an ellipsis
 GUESSED_SIZE = 64  # for planning with a dynamic size
 

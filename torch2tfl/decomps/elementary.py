@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import Operand, promote
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing import regions
 
-aten = torch.ops.aten
 LARGEST, TINY = torch.finfo(torch.float32).max, torch.finfo(torch.float32).tiny
 FAR = 2.0**20  # from here on, x * x + 1 is x * x
 

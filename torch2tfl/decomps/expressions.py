@@ -9,14 +9,9 @@ from torch import Tensor
 
 from torch2tfl.decomps.indexing import along
 from torch2tfl.decomps.operands import as_tensor, common_dtype
-from torch2tfl.ops.sizes import Size, known
+from torch2tfl.ir.sizes import Size, known
 
-_REDUCERS: dict[str, Callable[[Tensor, int], Tensor]] = {
-    "sum": torch.sum,
-    "prod": torch.prod,
-    "max": torch.amax,
-    "min": torch.amin,
-}
+_REDUCERS: dict[str, Any] = {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}
 
 
 def compute(shape: Sequence[Size], fn: Callable[..., Any]) -> Tensor:

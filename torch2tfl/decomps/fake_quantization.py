@@ -5,9 +5,7 @@ from torch import Tensor
 
 from torch2tfl.decomps.indexing import along
 from torch2tfl.decomps.operands import Operand, as_tensor, axis_of
-from torch2tfl.decomps.registry import register_decomp
-
-aten = torch.ops.aten
+from torch2tfl.decomps.registry import aten, register_decomp
 
 
 @register_decomp(aten.fake_quantize_per_tensor_affine_cachemask.default)

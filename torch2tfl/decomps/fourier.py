@@ -10,12 +10,11 @@ from torch.nn.functional import pad
 
 from torch2tfl.decomps.complex_numbers import joined, parts
 from torch2tfl.decomps.operands import replaced
-from torch2tfl.decomps.registry import register_complex, register_decomp
+from torch2tfl.decomps.registry import aten, register_complex, register_decomp
 from torch2tfl.decomps.tracing.symbols import item
+from torch2tfl.ir.sizes import Size, ceil_div, greatest, known, least, same, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, ceil_div, greatest, known, least, same, static
 
-aten = torch.ops.aten
 LONGEST_TABLE = 512  # a longer transform is made of shorter ones
 
 
@@ -216,11 +215,8 @@ def centred_stft(
     bins = n // 2 + 1 if (not frames.is_complex() if onesided is None else onesided) else n
     spectrum = _transform(frames, n, bins, -1, n**-0.5 if normalized else 1.0).mT
     spectrum = spectrum if x.ndim == 2 else spectrum[0]
-    return (
-        spectrum
-        if (frames.is_complex() if return_complex is None else return_complex)
-        else torch.view_as_real(spectrum)
-    )
+    return_complex = frames.is_complex() if return_complex is None else return_complex
+    return spectrum if return_complex else torch.view_as_real(spectrum)
 
 
 @_register(aten.stft.default)

@@ -15,9 +15,8 @@ Walk = Callable[..., Sequence[Any]]  # lowers a nested module on the given argum
 
 def lower(op: Any, args: Sequence[Any], walk: Walk) -> Any:
     if op.__name__ not in RULES:
-        raise Unsupported(
-            "Of PyTorch's control flow, torch.cond, torch.while_loop, scan and map convert. Use one of them."
-        )
+        known = "torch.cond, torch.while_loop, scan and map"
+        raise Unsupported(f"Of PyTorch's control flow, {known} convert. Use one of them.")
     return RULES[op.__name__](walk, *args)
 
 

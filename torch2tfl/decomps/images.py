@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.tracing.tensor import is_constant
+from torch2tfl.ir.sizes import Size, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, static
 
 Step = TypeVar("Step")
 LARGEST_MATRIX = 2**17  # beyond this many weights, a product with mostly zeros is slower than gathering

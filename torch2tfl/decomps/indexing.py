@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import axis_of, replaced
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing.tensor import untraced, value_of, wrap
+from torch2tfl.ir import Constant, Value
+from torch2tfl.ir.sizes import Size, broadcast_shapes, is_one, numel, same
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Constant, Value
-from torch2tfl.ops.sizes import Size, broadcast_shapes, is_one, numel, same
 
-aten = torch.ops.aten
 Indices = Sequence[Tensor | None]
 
 

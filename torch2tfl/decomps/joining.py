@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import axis_of, promote, replaced
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.views import from_the_start, slice_bounds, window
+from torch2tfl.ir.sizes import Size, is_one, same
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, is_one, same
-
-aten = torch.ops.aten
 
 
 @register_decomp(aten.cat.default)
@@ -65,9 +63,8 @@ def slice_scatter(
         return torch.cat([aten.slice.Tensor(x, axis, 0, begin), new, aten.slice.Tensor(x, axis, end, None)], axis)
     at = torch.arange(x.shape[axis], dtype=torch.int32)
     written = (at >= begin) & (at < end) & ((at - begin) % step == 0)
-    return tfl.gather(
-        torch.cat([x, new], axis), torch.where(written, (at - begin) // step + x.shape[axis], at), axis=axis
-    )
+    positions_read = torch.where(written, (at - begin) // step + x.shape[axis], at)
+    return tfl.gather(torch.cat([x, new], axis), positions_read, axis=axis)
 
 
 @register_decomp(aten.select_scatter.default)

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing import regions
+from torch2tfl.ir.sizes import Size, broadcast_shapes, least, same_shape, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, broadcast_shapes, least, same_shape, static
 
-aten = torch.ops.aten
 MOST_UNROLLED = 6
 Step = Any  # an int, or in a loop a tensor of rank 0
 
@@ -133,9 +132,8 @@ def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoin
         return lu_solve(lu, pivots, b.mT, adjoint=not adjoint).mT
     order = _permutation(pivots, lu.shape[-1])
     if adjoint:
-        return order.mT @ solve_triangular(
-            lu.mT, solve_triangular(lu.mT, b, upper=False), upper=True, unitriangular=True
-        )
+        halfway = solve_triangular(lu.mT, b, upper=False)
+        return order.mT @ solve_triangular(lu.mT, halfway, upper=True, unitriangular=True)
     return solve_triangular(lu, solve_triangular(lu, order @ b, upper=False, unitriangular=True), upper=True)
 
 

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.indexing import along, positions
-from torch2tfl.decomps.registry import register_by_name, register_decomp
+from torch2tfl.decomps.registry import aten, register_by_name, register_decomp
 from torch2tfl.decomps.scattering import tally, written
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.decomps.tracing.symbols import item
+from torch2tfl.ir.sizes import Size, known, same
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, known, same
 
-aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # as ATen numbers a loss's reduction
 IMPOSSIBLE = -1e30  # the logarithm of 0, as a number that differences can be taken of
 
@@ -135,11 +134,8 @@ def ctc_loss(
     shape, x = x.shape[1:-1], x if x.ndim == 3 else x[:, None]
     frames, lengths = (_vector(numbers) for numbers in (frames, lengths))
     state = positions(2 * targets.shape[-1] + 1)
-    starts = (
-        lengths.cumsum(0, dtype=torch.int32) - lengths
-        if targets.ndim == 1
-        else positions(x.shape[1]) * targets.shape[1]
-    )
+    joined = targets.ndim == 1
+    starts = lengths.cumsum(0, dtype=torch.int32) - lengths if joined else positions(x.shape[1]) * targets.shape[1]
     is_label = (state % 2 == 1) & (state // 2 < lengths[:, None])
     tokens = torch.cat([torch.full([1], blank, dtype=torch.int32), targets.flatten().int()])
     labels = tfl.gather(tokens, torch.where(is_label, starts[:, None] + state // 2 + 1, 0), axis=0)
@@ -147,9 +143,8 @@ def ctc_loss(
     def earlier(y: Tensor, distance: int) -> Tensor:
         return tfl.gather(y, (state - distance).clamp(min=0), axis=1)
 
-    ways = torch.stack(
-        [mask.expand(labels.shape) for mask in (state >= 0, state >= 1, (state >= 2) & (labels != earlier(labels, 2)))]
-    )
+    may_skip = (state >= 2) & (labels != earlier(labels, 2))
+    ways = torch.stack([mask.expand(labels.shape) for mask in (state >= 0, state >= 1, may_skip)])
 
     def advance(frame: Tensor, alpha: Tensor) -> list[Tensor]:
         paths = torch.where(ways, torch.stack([alpha, earlier(alpha, 1), earlier(alpha, 2)]), IMPOSSIBLE)
@@ -159,13 +154,9 @@ def ctc_loss(
     (alpha,) = regions.repeat(x.shape[0], advance, [torch.where(state == 0, 0.0, IMPOSSIBLE).expand(labels.shape)])
     losses = -torch.where((state + 1) // 2 == lengths[:, None], alpha, IMPOSSIBLE).logsumexp(1)
     losses = torch.where(losses > -IMPOSSIBLE / 2, 0.0 if zero_infinity else torch.inf, losses)
-    return (
-        (losses / lengths.clamp(min=1)).mean()
-        if reduction == MEAN
-        else losses.sum()
-        if reduction == SUM
-        else losses.view(shape)
-    )
+    if reduction == MEAN:
+        return (losses / lengths.clamp(min=1)).mean()
+    return losses.sum() if reduction == SUM else losses.view(shape)
 
 
 def _vector(numbers: Any) -> Tensor:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 
-aten = torch.ops.aten
 Optional = Tensor | None
 
 

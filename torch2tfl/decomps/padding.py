@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import as_tensor, replaced
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
+from torch2tfl.ir.sizes import Size, greatest, same, same_shape
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, greatest, same, same_shape
-
-aten = torch.ops.aten
 
 
 def _sides(x: Tensor, amounts: Sequence[Size]) -> tuple[list[Size], list[Size]]:

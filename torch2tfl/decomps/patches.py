@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from torch2tfl.decomps.images import channels_last
 from torch2tfl.decomps.pooling import Ints, Window, padded, windows_of
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
+from torch2tfl.ir.sizes import Size, is_one, numel, same
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, is_one, numel, same
-
-aten = torch.ops.aten
 
 
 def _tiles(window: Window, size: Size) -> bool:

@@ -12,12 +12,11 @@ from torch import Tensor
 from torch2tfl.decomps.images import along, by_planes, channels_first, channels_last, multiply, positions, weighted_sum
 from torch2tfl.decomps.operands import per_axis, replaced
 from torch2tfl.decomps.padding import constant_pad
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
+from torch2tfl.ir.sizes import Size, ceil_div, is_one, known, numel, same, static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.layers import same_padding
-from torch2tfl.ops.sizes import Size, ceil_div, is_one, known, numel, same, static
 
-aten = torch.ops.aten
 Ints = int | Sequence[int]
 NOWHERE = 2**31 - 1  # the index of padding, which loses every tie
 FEW_BINS = 64  # up to here, adaptive pooling is a matrix product whatever the size of the input

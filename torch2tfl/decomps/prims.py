@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch2tfl.decomps.operands import as_tensor, common_dtype
 from torch2tfl.decomps.registry import register_decomp
-from torch2tfl.ops.sizes import Size
+from torch2tfl.ir.sizes import Size
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

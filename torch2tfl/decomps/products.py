@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing.tensor import is_constant
+from torch2tfl.ir.sizes import same
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import same
-
-aten = torch.ops.aten
 
 
 @register_decomp(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten.vdot)

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing import regions
-from torch2tfl.ops.sizes import static
+from torch2tfl.ir.sizes import static
 
-aten = torch.ops.aten
 LONGEST_UNROLLED = 8  # XNNPACK packs a copy of the weights for each unrolled step, and these fall out of the cache
 
 

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import axes_of, axis_of
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
+from torch2tfl.ir.sizes import Size, is_one, numel, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, is_one, numel, static
 
-aten = torch.ops.aten
 Dims = int | Sequence[int] | None
 
 
@@ -35,9 +34,7 @@ def sum_to_size(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if static(*x.shape, *shape):
         return NotImplemented
     extra = x.ndim - len(shape)
-    axes = [
-        axis for axis, size in enumerate(x.shape) if axis < extra or (is_one(shape[axis - extra]) and not is_one(size))
-    ]
+    axes = [a for a, size in enumerate(x.shape) if a < extra or (is_one(shape[a - extra]) and not is_one(size))]
     return x.sum(axes, keepdim=True).view(shape) if axes else x
 
 
@@ -75,9 +72,7 @@ def _position(op: Any) -> Callable[..., Tensor]:
             x = x.masked_fill(x.isnan(), torch.inf if op is tfl.arg_max else -torch.inf)
         axes = axes_of(dim, x.ndim)
         found = op(x.flatten(), axis=0) if dim is None or not x.ndim else op(x, axis=axis_of(dim, x.ndim))
-        return found.long().view(
-            [1 if a in axes else size for a, size in enumerate(x.shape) if keepdim or a not in axes]
-        )
+        return found.long().view([1 if a in axes else n for a, n in enumerate(x.shape) if keepdim or a not in axes])
 
     return rule
 

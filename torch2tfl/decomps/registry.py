@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch._ops import OpOverload, OpOverloadPacket
+
+aten = torch.ops.aten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from torch2tfl.decomps.images import by_planes, channels_first, channels_last, positions, weighted_sum
 from torch2tfl.decomps.padding import replication_pad
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing.tensor import contents
 from torch2tfl.errors import Unsupported
+from torch2tfl.ir.sizes import Size, ceil_div, greatest, known, same, same_shape, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, ceil_div, greatest, known, same, same_shape, static
 
-aten = torch.ops.aten
 Scale = float | None  # the `scale_factor` of an axis, which then decides the coordinates in place of the sizes
 SMALL_IMAGE = 128  # up to this height plus width, PyTorch has another nearest kernel, with rounding of its own
 

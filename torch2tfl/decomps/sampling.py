@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import Operand
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.sorting import ranked
 from torch2tfl.decomps.tracing import regions
+from torch2tfl.ir.sizes import Size, broadcast_shapes, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, broadcast_shapes, static
 
-aten = torch.ops.aten
 Shape = Sequence[Size]
 
 

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from torch2tfl.decomps.indexing import along, positions
 from torch2tfl.decomps.operands import axis_of
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing import regions
+from torch2tfl.ir.sizes import static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import static
 
-aten = torch.ops.aten
 Combine = Callable[[Tensor, Tensor], Tensor]
 
 

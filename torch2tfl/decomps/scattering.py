@@ -7,14 +7,13 @@ from torch import Tensor
 
 from torch2tfl.decomps.indexing import Indices, along, cropped, is_mask, locate, positions, unexpanded, wrapped
 from torch2tfl.decomps.operands import Operand, as_tensor, axis_of, replaced
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.sorting import ranked
 from torch2tfl.decomps.tracing import regions
+from torch2tfl.ir.sizes import Size, greatest, is_one, numel, same, static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import inverse
-from torch2tfl.ops.sizes import Size, greatest, is_one, numel, same, static
 
-aten = torch.ops.aten
 LARGEST_TABLE = 2**18  # of comparisons, between every index and every position
 _COMBINE: dict[str, Any] = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
 _SEGMENTS = {"prod": tfl.segment_prod, "amax": tfl.segment_max, "amin": tfl.segment_min}

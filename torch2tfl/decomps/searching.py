@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import Operand, promote
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.scattering import scattered
 from torch2tfl.decomps.sorting import ranked
 from torch2tfl.decomps.tracing import regions
-from torch2tfl.ops.sizes import numel, static
+from torch2tfl.ir.sizes import numel, static
 
-aten = torch.ops.aten
 FEW = 16  # Comparing with each of so many is quicker than a search.
 
 

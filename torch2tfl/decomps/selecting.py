@@ -7,16 +7,15 @@ from torch import Tensor
 
 from torch2tfl.decomps.indexing import positions
 from torch2tfl.decomps.operands import axis_of, replaced
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.scattering import scattered, tally
 from torch2tfl.decomps.sorting import ranked, run_starts
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.decomps.tracing.symbols import item
 from torch2tfl.errors import Unsupported
+from torch2tfl.ir.sizes import Size, greatest, is_one, numel, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, greatest, is_one, numel, static
 
-aten = torch.ops.aten
 Triple = tuple[Tensor, Tensor, Tensor]
 
 

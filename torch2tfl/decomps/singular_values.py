@@ -7,13 +7,12 @@ from torch import Tensor
 
 from torch2tfl.decomps.elementary import TINY
 from torch2tfl.decomps.linalg import identity, is_vector
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.errors import Unsupported
+from torch2tfl.ir.sizes import greatest
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import greatest
 
-aten = torch.ops.aten
 EPSILON = torch.finfo(torch.float32).eps
 MOST_SWEEPS = 30
 

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from torch2tfl.decomps.indexing import positions
 from torch2tfl.decomps.operands import as_tensor, axis_of
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
+from torch2tfl.ir.sizes import Size
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size
 
-aten = torch.ops.aten
 Pair = tuple[Tensor, Tensor]
 
 

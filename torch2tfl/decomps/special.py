@@ -8,10 +8,9 @@ from torch import Tensor, special
 from torch2tfl.decomps.approximation import fitted, fitted_tail, polynomial
 from torch2tfl.decomps.elementary import LARGEST, register_floating
 from torch2tfl.decomps.operands import promote
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing import regions
 
-aten = torch.ops.aten
 # A minimax fit of atanh(erf(x)) / x in x * x, which leaves erf a relative error of 1e-7. It grows without bound.
 _ERF = (1.12837927, 0.102769055, -1.91827197e-4, -6.19789348e-4, 8.76397876e-5, -5.66901542e-6, 1.41893029e-7)
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66)
@@ -149,11 +148,8 @@ def _incomplete_gamma(a: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     _, _, series, _, _, fraction = regions.loop(unsettled, step, [torch.ones(()), ones, ones, first, first, first])
     # The logarithm of x ** a * exp(-x) / gamma(a). For a large a, its large terms cancel on paper.
     excess = (x - a) / a
-    gap = torch.where(
-        excess.abs() < 0.5,
-        fitted(lambda t: (t.log1p() - t) / t.square(), excess, -0.5, 0.5) * excess.square(),
-        (x / a).log() - excess,
-    )
+    near = fitted(lambda t: (t.log1p() - t) / t.square(), excess, -0.5, 0.5) * excess.square()
+    gap = torch.where(excess.abs() < 0.5, near, (x / a).log() - excess)
     large = a * gap + 0.5 * a.log() - fitted_tail(lambda t: t.lgamma() - (t - 0.5) * t.log() + t, a, 3)
     weight = torch.where(a < 3, a * x.log() - x - a.lgamma(), large).exp()
     lower, upper = torch.where(x == 0, 0, weight * series / a), torch.where(a == 0, 0, weight * fraction)

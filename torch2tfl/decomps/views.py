@@ -8,24 +8,12 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import axis_of, replaced
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.tracing.tensor import emit
+from torch2tfl.ir import sizes as symbolic
+from torch2tfl.ir.sizes import Size, ceil_div, greatest, is_one, known, least, numel, same, same_shape, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import (
-    Size,
-    broadcast_shapes,
-    ceil_div,
-    greatest,
-    is_one,
-    known,
-    least,
-    numel,
-    same,
-    same_shape,
-    static,
-)
 
-aten = torch.ops.aten
 TO_THE_END = 2**62  # export writes an open end as the largest int64
 
 
@@ -99,7 +87,7 @@ def expand(x: Tensor, shape: Sequence[Size], *, implicit: bool = False) -> Tenso
 
 @register_decomp(aten.broadcast_tensors.default)
 def broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
-    shape = broadcast_shapes(*(x.shape for x in tensors))
+    shape = symbolic.broadcast_shapes(*(x.shape for x in tensors))
     return [x.expand(shape) for x in tensors]
 
 

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.images import along, positions
-from torch2tfl.decomps.registry import register_decomp
+from torch2tfl.decomps.registry import aten, register_decomp
 from torch2tfl.decomps.resizing import cubic
+from torch2tfl.ir.sizes import Size, greatest
 from torch2tfl.ops import tfl
-from torch2tfl.ops.sizes import Size, greatest
 
-aten = torch.ops.aten
 Taps = list[tuple[Tensor, Tensor]]  # along one axis: whole positions, as floats, and their weights
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
@@ -32,9 +31,7 @@ def zero_outside(taps: Taps, size: Size) -> Taps:
 def sample(images: Tensor, which: Tensor, taps: Sequence[Taps]) -> Tensor:
     """The weighted sum of pixels of `images[which]`, with channels last. A position outside reads the border."""
     rows, sizes = images.flatten(0, -2), images.shape[1:-1]
-    indexed = [
-        [(at.int().clamp(0, size - 1), weight) for at, weight in axis] for axis, size in zip(taps, sizes, strict=True)
-    ]
+    indexed = [[(at.int().clamp(0, n - 1), weight) for at, weight in axis] for axis, n in zip(taps, sizes, strict=True)]
     terms = []
     for corner in itertools.product(*indexed):
         row = which

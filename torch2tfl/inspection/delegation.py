@@ -5,7 +5,7 @@ import struct
 from collections import Counter
 from pathlib import Path
 
-from torch2tfl.reader import File, Operator, Subgraph
+from torch2tfl.fileformat.reader import File, Operator, Subgraph
 from torch2tfl.runtime import Session
 
 
@@ -53,9 +53,8 @@ def _outside(graph: Subgraph, partitions: list[tuple[list[int], list[int]]]) -> 
     taken: set[Operator] = set()
     for inputs, outputs in partitions:
         edge = set(inputs)
-        pending = [makers[at] for at in outputs if at in makers] + [
-            op for at in inputs for op in assignments.get(at, ())
-        ]
+        pending = [makers[at] for at in outputs if at in makers]
+        pending += [op for at in inputs for op in assignments.get(at, ())]
         while pending:
             if (op := pending.pop()) not in taken:
                 taken.add(op)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 
-from torch2tfl.reader import File, Subgraph, Tensor
+from torch2tfl.fileformat.reader import File, Subgraph, Tensor
 
 
 def peaks(file: File) -> dict[int, int]:

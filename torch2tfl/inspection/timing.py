@@ -6,18 +6,21 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from torch2tfl.console import Document
+from torch2tfl.results.description import Timing
 
 PATIENCE, MOST_PATIENCE = 30.0, 900.0  # seconds; the first grows with the file and its work
 # With this process's import path, so that no file in the working folder stands in for a module.
-_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from torch2tfl.inspection.measuring import main; main(*sys.argv[1:3])"
+_CHILD = (
+    "import sys; sys.path[:] = sys.argv[3:]; from torch2tfl.inspection.timing_process import main; main(*sys.argv[1:3])"
+)
 
 
-def timings(path: Path, macs: dict[str, int]) -> dict[str, Document]:
-    """By signature. What could not be measured is None, and `error` says why."""
+def timings(path: Path, macs: dict[str, int]) -> dict[str, Timing]:
+    """By signature."""
     seconds = min(PATIENCE + 2 * (len(macs) - 1) + path.stat().st_size / 1e7 + sum(macs.values()) / 5e8, MOST_PATIENCE)
-    found: dict[str, Document] = {name: {"median_ms": None, "runs": 0, "outside_xnnpack": None} for name in macs}
+    found: dict[str, dict[str, Any]] = {name: {"median_ms": None, "runs": 0, "outside_xnnpack": None} for name in macs}
     with tempfile.TemporaryDirectory(prefix="torch2tfl-") as folder:
         results = Path(folder, "results")
         results.touch()
@@ -25,9 +28,9 @@ def timings(path: Path, macs: dict[str, int]) -> dict[str, Document]:
         for line in results.read_text().split("\n")[:-1]:  # a crash may cut the last short
             name, figures = json.loads(line)
             found[name] |= figures
-    for timing in found.values():
-        timing.setdefault("error", failure if None in timing.values() else None)
-    return found
+    for figures in found.values():
+        figures.setdefault("error", failure if None in figures.values() else None)
+    return {name: Timing(**figures) for name, figures in found.items()}
 
 
 def _run(command: list[str], seconds: float) -> str | None:

@@ -1,17 +1,18 @@
 """The least and the greatest element that a value can hold, as far as that is provable. NaN is not considered."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 
-import torch
-
+from torch2tfl.ir import ACTIVATIONS, LARGEST_GROWTH, Constant, Node, Op, Value
+from torch2tfl.ir.lazy import torch
+from torch2tfl.ir.sizes import Size, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.declare import ACTIVATIONS, Op
-from torch2tfl.ops.graph import LARGEST_GROWTH, Constant, Node, Value
-from torch2tfl.ops.sizes import Size, static
 
 Bounds = tuple[float, float]
 ANYTHING = (-math.inf, math.inf)
+INT32_RANGE = (-(2**31), 2**31 - 1)
 LONGEST_AXIS = 2**31 - 1
 FARTHEST = 40  # nodes to look back over at once
 
@@ -47,7 +48,7 @@ def _found(value: Value, depth: int) -> Bounds:
         return _WHATEVER_THE_INPUT[node.op](node)
     if not (node.op.moves or node.op in _RULES):
         return ANYTHING
-    operands = [bounds(node.inputs[position], depth + 1) for position in node.op.data(node.inputs)]
+    operands = [bounds(x, depth + 1) for x in node.data]
     found = _hull(*operands) if node.op.moves else _RULES[node.op](node, *operands)
     if value.dtype.is_floating_point and not node.op.moves:  # float32 rounds; keep only signs and clear margins
         return (found[0] / 2 if found[0] > 1e-30 else 0 if found[0] >= 0 else -math.inf), math.inf

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tflite import BuiltinOperator as Code
 
-from torch2tfl.ops.declare import op
-from torch2tfl.ops.lazy import torch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch2tfl.ir import op
+from torch2tfl.ir.lazy import Tensor, torch
 
 
 @op(

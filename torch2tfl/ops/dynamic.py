@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tflite import BuiltinOperator as Code
 from tflite import TensorType
 
-from torch2tfl.ops.declare import op
-from torch2tfl.ops.dtypes import ANY
-from torch2tfl.ops.lazy import torch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch2tfl.ir import op
+from torch2tfl.ir.dtypes import ANY
+from torch2tfl.ir.lazy import Tensor, torch
 
 
 @op(None, dtypes=ANY)

@@ -2,59 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
 from tflite import BuiltinOperator as Code
 
-from torch2tfl.ops.declare import Integer, Op, Scale, op
-from torch2tfl.ops.dtypes import BOOL, FLOAT, INT32, NUMBER
-from torch2tfl.ops.lazy import torch
+from torch2tfl.ir import op
+from torch2tfl.ir.declaration import Declare, Index
+from torch2tfl.ir.dtypes import BOOL, FLOAT, INT32, NUMBER
+from torch2tfl.ir.lazy import Tensor, torch
+from torch2tfl.ops.movement import moving
 
-if TYPE_CHECKING:
-    from torch import Tensor
 
-
-@op(
+@moving(
     Code.GATHER,
+    (2, 4),
     result=lambda node: (node.x.shape[: node.axis] + node.index.shape + node.x.shape[node.axis + 1 :], node.x.dtype),
-    dtypes=NUMBER | BOOL,
-    indices=("index",),
-    moves=True,
     options=lambda node: ("GatherOptions", {"Axis": node.axis}),
     version=lambda node: 3 if node.x.dtype == torch.bool else 1,
-    integer=Integer(Scale.PICKED, 2, 4),
 )
-def gather(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
+def gather(x: Tensor, index: Index, *, axis: int) -> Tensor:
     """The index is int32 or int64, and never negative."""
     return x.index_select(axis, index.flatten()).reshape(x.shape[:axis] + index.shape + x.shape[axis + 1 :])
 
 
-@op(
+@moving(
     Code.GATHER,
+    (5, 5),
     result=lambda node: (node.index.shape + node.x.shape[node.batch_dims + 1 :], node.x.dtype),
-    dtypes=NUMBER | BOOL,
-    indices=("index",),
-    moves=True,
     options=lambda node: ("GatherOptions", {"Axis": node.batch_dims, "BatchDims": node.batch_dims}),
     version=lambda node: 5,
-    integer=Integer(Scale.PICKED, 5, 5),
 )
-def batch_gather(x: Tensor, index: Tensor, *, batch_dims: int) -> Tensor:
+def batch_gather(x: Tensor, index: Index, *, batch_dims: int) -> Tensor:
     """The first `batch_dims` axes of both are the same. The index has one more, and reads along the next of `x`."""
     batch = torch.meshgrid([torch.arange(size) for size in index.shape], indexing="ij")[:batch_dims]
     return x[(*batch, index.long())]
 
 
-@op(
+@moving(
     Code.GATHER_ND,
+    (1, 3),
     result=lambda node: (node.index.shape[:-1] + node.x.shape[node.index.shape[-1] :], node.x.dtype),
     dtypes=NUMBER,
-    indices=("index",),
-    moves=True,
-    integer=Integer(Scale.PICKED, 1, 3),
 )
-def gather_nd(x: Tensor, index: Tensor) -> Tensor:
+def gather_nd(x: Tensor, index: Index) -> Tensor:
     return x[index.long().unbind(-1)]
 
 
@@ -62,21 +50,19 @@ def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     Code.SCATTER_ND,
     result=lambda node: (node.shape, node.updates.dtype),
     dtypes=NUMBER,
-    indices=("index",),
-    operands=lambda node: [node.index, node.updates, node.shape],
+    operands=("index", "updates", "shape"),
 )
-def scatter_nd(index: Tensor, updates: Tensor, *, shape: list[int]) -> Tensor:
+def scatter_nd(index: Index, updates: Tensor, *, shape: list[int]) -> Tensor:
     """Starts from zeros, and adds updates at equal positions. The index is int32. An empty result crashes it."""
     return updates.new_zeros(shape).index_put_(index.long().unbind(-1), updates, accumulate=True)
 
 
-def _segments(code: int) -> Callable[[Any], Op]:
+def _segments(code: int) -> Declare:
     return op(
         code,
         result=lambda node: ((node.count, *node.x.shape[1:]), node.x.dtype),
         dtypes=FLOAT | INT32,
-        indices=("index",),
-        operands=lambda node: [node.x, node.index, node.count],
+        operands=("x", "index", "count"),
     )
 
 
@@ -87,29 +73,23 @@ def _by_segment(x: Tensor, index: Tensor, count: int, reduction: str) -> Tensor:
 
 
 @_segments(Code.UNSORTED_SEGMENT_MAX)
-def segment_max(x: Tensor, index: Tensor, *, count: int) -> Tensor:
+def segment_max(x: Tensor, index: Index, *, count: int) -> Tensor:
     """Row i goes to row `index[i]`, an int32. A row that gets none holds the lowest finite number."""
     return _by_segment(x, index, count, "amax")
 
 
 @_segments(Code.UNSORTED_SEGMENT_MIN)
-def segment_min(x: Tensor, index: Tensor, *, count: int) -> Tensor:
+def segment_min(x: Tensor, index: Index, *, count: int) -> Tensor:
     return _by_segment(x, index, count, "amin")
 
 
 @_segments(Code.UNSORTED_SEGMENT_PROD)
-def segment_prod(x: Tensor, index: Tensor, *, count: int) -> Tensor:
+def segment_prod(x: Tensor, index: Index, *, count: int) -> Tensor:
     return _by_segment(x, index, count, "prod")
 
 
-@op(
-    Code.DYNAMIC_UPDATE_SLICE,
-    dtypes=NUMBER | BOOL,
-    indices=("begin",),
-    moves=True,
-    integer=Integer(Scale.PICKED, 1, 4),
-)
-def dynamic_update_slice(x: Tensor, update: Tensor, begin: Tensor) -> Tensor:
+@moving(Code.DYNAMIC_UPDATE_SLICE, (1, 4))
+def dynamic_update_slice(x: Tensor, update: Tensor, begin: Index) -> Tensor:
     """`begin` is int32, with an entry for each axis. It is clamped so that the update fits."""
     window = result = x.clone()
     for axis, (start, length) in enumerate(zip(begin.tolist(), update.shape, strict=True)):
@@ -118,11 +98,7 @@ def dynamic_update_slice(x: Tensor, update: Tensor, begin: Tensor) -> Tensor:
     return result
 
 
-@op(
-    Code.WHERE,
-    result=lambda node: ((node.rows, node.mask.ndim), torch.int64),
-    dtypes=BOOL,
-)
+@op(Code.WHERE, result=lambda node: ((node.rows, node.mask.ndim), torch.int64), dtypes=BOOL)
 def where(mask: Tensor, *, rows: int) -> Tensor:
     """The positions of the true elements. `rows` is their number, which the kernel finds out for itself."""
     return mask.nonzero()

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
 from tflite import BuiltinOperator as Code
 from tflite import Padding, TensorType
 
-from torch2tfl.ops.declare import Integer, Layout, Options, Scale, Type, activate, fused, op
-from torch2tfl.ops.graph import Node
-from torch2tfl.ops.lazy import torch
-from torch2tfl.ops.sizes import Size, broadcast_shapes, ceil_div, same
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch2tfl.ir import IntegerKernel, Layout, Node, Scale, Value, op
+from torch2tfl.ir.declaration import Bias, OptionsTable, Result, Weights, activate, fused
+from torch2tfl.ir.lazy import Tensor, torch
+from torch2tfl.ir.sizes import Size, broadcast_shapes, ceil_div, same
 
 
 def window_of(node: Node) -> list[int]:
@@ -23,7 +18,7 @@ def window_of(node: Node) -> list[int]:
     return _reach(node.filter, node.dilation)
 
 
-def _reach(filter: Any, dilation: list[int]) -> list[int]:
+def _reach(filter: Value | Tensor, dilation: list[int]) -> list[int]:
     return [(size - 1) * gap + 1 for size, gap in zip(filter.shape[1:3], dilation, strict=True)]
 
 
@@ -33,14 +28,14 @@ def same_padding(size: int, window: int, stride: int) -> tuple[int, int]:
     return total // 2, total - total // 2
 
 
-def _slid(node: Node, channels: Size) -> Type:
+def _slid(node: Node, channels: Size) -> Result:
     batch, *sizes, _ = node.x.shape
     reach = window_of(node) if node.padding == "VALID" else (1, 1)
     sizes = [(size - window) // step + 1 for size, window, step in zip(sizes, reach, node.stride, strict=True)]
     return (batch, *sizes, channels), node.x.dtype
 
 
-def _sliding(table: str, node: Node, **fields: Any) -> Options:
+def _sliding(table: str, node: Node, **fields: int) -> OptionsTable:
     fields |= {"Padding": getattr(Padding, node.padding), "StrideH": node.stride[0], "StrideW": node.stride[1]}
     if "dilation" in node.attrs:
         fields |= {"DilationHFactor": node.dilation[0], "DilationWFactor": node.dilation[1]}
@@ -63,17 +58,17 @@ def _accumulator(node: Node) -> dict[str, int]:
     return {"QuantizedBiasType": TensorType.INT32} if _sums_in_int32(node) else {}
 
 
-def _dense_options(node: Node) -> Options:
+def _dense_options(node: Node) -> OptionsTable:
     fields = fused(node) | _accumulator(node) | {"KeepNumDims": node.x.ndim != 2}
     return "FullyConnectedOptions", fields | {"AsymmetricQuantizeInputs": node.x.dtype != node.filter.dtype}
 
 
-def _product(node: Node) -> Type:
+def _product(node: Node) -> Result:
     rows, columns = node.x.shape[-1 if node.adj_x else -2], node.y.shape[-2 if node.adj_y else -1]
     return (*broadcast_shapes(node.x.shape[:-2], node.y.shape[:-2]), rows, columns), node.x.dtype
 
 
-def _resized(node: Node) -> Type:
+def _resized(node: Node) -> Result:
     return (node.x.shape[0], *node.size, node.x.shape[3]), node.x.dtype
 
 
@@ -84,9 +79,9 @@ def _resized(node: Node) -> Type:
     layout=Layout.LAST_AXIS,
     options=_dense_options,
     version=lambda node: 11 if _sums_in_int32(node) else 5 if node.x.ndim != 2 else 1,
-    integer=Integer(Scale.PRODUCT, 4, 7, channels=0, hybrid=12, heavy=True),
+    integer=IntegerKernel(Scale.PRODUCT, 4, 7, hybrid=(9, 12), heavy=True),
 )
-def fully_connected(x: Tensor, filter: Tensor, bias: Tensor | None = None, *, activation: str = "NONE") -> Tensor:
+def fully_connected(x: Tensor, filter: Weights, bias: Bias | None = None, *, activation: str = "NONE") -> Tensor:
     return activate(torch.nn.functional.linear(x, filter, bias), activation)
 
 
@@ -95,7 +90,7 @@ def fully_connected(x: Tensor, filter: Tensor, bias: Tensor | None = None, *, ac
     result=_product,
     max_rank=5,
     options=lambda node: ("BatchMatMulOptions", {"AdjX": node.adj_x, "AdjY": node.adj_y}),
-    integer=Integer(Scale.PRODUCT, heavy=True),
+    integer=IntegerKernel(Scale.PRODUCT, heavy=True),
 )
 def batch_matmul(x: Tensor, y: Tensor, *, adj_x: bool = False, adj_y: bool = False) -> Tensor:
     return (x.mT if adj_x else x) @ (y.mT if adj_y else y)
@@ -106,12 +101,12 @@ def batch_matmul(x: Tensor, y: Tensor, *, adj_x: bool = False, adj_y: bool = Fal
     result=lambda node: _slid(node, node.filter.shape[0]),
     options=lambda node: _sliding("Conv2DOptions", node, **_accumulator(node)),
     version=lambda node: 8 if _sums_in_int32(node) else 1 if same(node.x.shape[3], node.filter.shape[3]) else 6,
-    integer=Integer(Scale.PRODUCT, 3, 4, channels=0, hybrid=5, heavy=True),
+    integer=IntegerKernel(Scale.PRODUCT, 3, 4, hybrid=(5, 5), heavy=True),
 )
 def conv_2d(
     x: Tensor,
-    filter: Tensor,
-    bias: Tensor,
+    filter: Weights,
+    bias: Bias,
     *,
     stride: list[int],
     dilation: list[int],
@@ -131,12 +126,13 @@ def conv_2d(
         "DepthwiseConv2DOptions", node, DepthMultiplier=node.filter.shape[3] // node.x.shape[3]
     ),
     version=lambda node: 1 if node.dilation == [1, 1] else 2,
-    integer=Integer(Scale.PRODUCT, 3, 5, channels=3, heavy=True),
+    integer=IntegerKernel(Scale.PRODUCT, 3, 5, heavy=True),
+    channel_axis=3,
 )
 def depthwise_conv_2d(
     x: Tensor,
-    filter: Tensor,
-    bias: Tensor,
+    filter: Weights,
+    bias: Bias,
     *,
     stride: list[int],
     dilation: list[int],
@@ -151,15 +147,15 @@ def depthwise_conv_2d(
 @op(
     Code.TRANSPOSE_CONV,
     result=lambda node: ((node.x.shape[0], *node.size, node.filter.shape[0]), node.x.dtype),
-    operands=lambda node: [[node.x.shape[0], *node.size, node.filter.shape[0]], node.filter, node.x, node.bias],
+    operands=(lambda node: list(node.out.shape), "filter", "x", "bias"),
     options=lambda node: _sliding("TransposeConvOptions", node),
     version=lambda node: 3 if node.activation == "NONE" else 4,
-    integer=Integer(Scale.PRODUCT, 3, 3, channels=0, heavy=True),
+    integer=IntegerKernel(Scale.PRODUCT, 3, 3, heavy=True),
 )
 def transpose_conv(
     x: Tensor,
-    filter: Tensor,
-    bias: Tensor,
+    filter: Weights,
+    bias: Bias,
     *,
     size: list[int],
     stride: list[int],
@@ -179,7 +175,7 @@ def transpose_conv(
     Code.MAX_POOL_2D,
     result=lambda node: _slid(node, node.x.shape[3]),
     options=lambda node: _sliding("Pool2DOptions", node),
-    integer=Integer(Scale.PICKED),
+    integer=IntegerKernel(Scale.PICKED),
 )
 def max_pool_2d(
     x: Tensor, *, window: list[int], stride: list[int], padding: str = "VALID", activation: str = "NONE"
@@ -192,7 +188,7 @@ def max_pool_2d(
     Code.AVERAGE_POOL_2D,
     result=lambda node: _slid(node, node.x.shape[3]),
     options=lambda node: _sliding("Pool2DOptions", node),
-    integer=Integer(Scale.KEPT),
+    integer=IntegerKernel(Scale.KEPT),
 )
 def average_pool_2d(
     x: Tensor, *, window: list[int], stride: list[int], padding: str = "VALID", activation: str = "NONE"
@@ -208,13 +204,13 @@ def average_pool_2d(
 @op(
     Code.RESIZE_BILINEAR,
     result=_resized,
-    operands=lambda node: [node.x, node.size],
+    operands=("x", "size"),
     options=lambda node: (
         "ResizeBilinearOptions",
         {"AlignCorners": node.align_corners, "HalfPixelCenters": not node.align_corners},
     ),
     version=lambda node: 1 if node.align_corners else 3,
-    integer=Integer(Scale.KEPT, 2, 4),
+    integer=IntegerKernel(Scale.KEPT, 2, 4),
 )
 def resize_bilinear(x: Tensor, *, size: list[int], align_corners: bool) -> Tensor:
     y = torch.nn.functional.interpolate(x.permute(0, 3, 1, 2), size, mode="bilinear", align_corners=align_corners)
@@ -225,10 +221,10 @@ def resize_bilinear(x: Tensor, *, size: list[int], align_corners: bool) -> Tenso
     Code.RESIZE_NEAREST_NEIGHBOR,
     result=_resized,
     moves=True,
-    operands=lambda node: [node.x, node.size],
+    operands=("x", "size"),
     options=lambda node: ("ResizeNearestNeighborOptions", {"HalfPixelCenters": node.half_pixel_centers}),
     version=lambda node: 3 if node.half_pixel_centers else 1,
-    integer=Integer(Scale.PICKED, 2, 4),
+    integer=IntegerKernel(Scale.PICKED, 2, 4),
 )
 def resize_nearest_neighbor(x: Tensor, *, size: list[int], half_pixel_centers: bool = False) -> Tensor:
     mode = "nearest-exact" if half_pixel_centers else "nearest"

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tflite import BuiltinOperator as Code
 
-from torch2tfl.ops.declare import Layout, op
-from torch2tfl.ops.graph import Node
-from torch2tfl.ops.lazy import torch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch2tfl.ir import Layout, Node, op
+from torch2tfl.ir.declaration import Index
+from torch2tfl.ir.dtypes import ANY
+from torch2tfl.ir.lazy import Tensor, torch
 
 
 def _dequantize_version(node: Node) -> int:
@@ -20,25 +16,36 @@ def _dequantize_version(node: Node) -> int:
     return 1 if node.x.dtype == torch.uint8 else 2 if isinstance(node.x.encoding.scale, float) else 5
 
 
-@op(Code.QUANTIZE, version=lambda node: 2 if node.out.dtype == torch.int16 else 1)
+@op(Code.QUANTIZE, dtypes=ANY, max_rank=64, version=lambda node: 2 if node.out.dtype == torch.int16 else 1)
 def quantize(x: Tensor) -> Tensor:
-    """From floats, or from another encoding."""
+    """From floats, or from another encoding. A call gives the result's as `encoding=`."""
     return x
 
 
-@op(Code.DEQUANTIZE, version=_dequantize_version)
+@op(
+    Code.DEQUANTIZE,
+    result=lambda node: (node.x.shape, torch.float32),
+    dtypes=ANY,
+    max_rank=64,
+    version=_dequantize_version,
+    folds=False,
+)
 def dequantize(x: Tensor) -> Tensor:
     return x
 
 
-@op(Code.EMBEDDING_LOOKUP, indices=("index",), version=lambda node: 4)
-def embedding_lookup(index: Tensor, table: Tensor) -> Tensor:
+@op(
+    Code.EMBEDDING_LOOKUP,
+    result=lambda node: ((*node.index.shape, node.table.shape[1]), torch.float32),
+    version=lambda node: 4,
+)
+def embedding_lookup(index: Index, table: Tensor) -> Tensor:
     """Float rows from a table with a scale for each row or block. The index is int32, and has one axis."""
     return table[index]
 
 
 @op(None, layout=Layout.ELEMENTWISE, max_rank=64)
-def snap(x: Tensor, *, scale: float, zero_point: int, bits: int) -> Tensor:
+def fake_quantize(x: Tensor, *, scale: float, zero_point: int, bits: int) -> Tensor:
     """Rounds to an encoding that the model itself chose. The quantizer turns it into that encoding."""
     most = 2 ** (bits - 1)
     return ((x / scale).round() + zero_point).clamp(-most, most - 1).sub(zero_point) * scale

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
 from tflite import BuiltinOperator as Code
 
-from torch2tfl.ops.declare import Op, Options, op
-from torch2tfl.ops.graph import Node
-from torch2tfl.ops.lazy import torch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch2tfl.ir import Node, op
+from torch2tfl.ir.declaration import Declare, OptionsTable
+from torch2tfl.ir.lazy import Tensor, torch
 
 
-def _unseeded(node: Node) -> Options:
+def _unseeded(node: Node) -> OptionsTable:
     return "RandomOptions", {}
 
 
-def _noise(code: int) -> Callable[[Any], Op]:
+def _noise(code: int) -> Declare:
     return op(
         code,
         result=lambda node: (node.shape, torch.float32),
@@ -43,7 +37,7 @@ def random_normal(*, shape: list[int]) -> Tensor:
 @op(
     Code.MULTINOMIAL,
     result=lambda node: ((node.logits.shape[0], node.count), torch.int64),
-    operands=lambda node: [node.logits, node.count],
+    operands=("logits", "count"),
     options=_unseeded,
     random=True,
 )

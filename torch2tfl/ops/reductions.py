@@ -3,66 +3,61 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
 from tflite import BuiltinOperator as Code
 from tflite import TensorType
 
-from torch2tfl.ops.declare import Integer, Layout, Op, Scale, Type, op
-from torch2tfl.ops.dtypes import BOOL, FLOAT, INT32, NUMBER
-from torch2tfl.ops.graph import Node
-from torch2tfl.ops.lazy import torch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch2tfl.ir import IntegerKernel, Layout, Node, Scale, op
+from torch2tfl.ir.declaration import Declare, Result
+from torch2tfl.ir.dtypes import BOOL, FLOAT, INT32, NUMBER
+from torch2tfl.ir.lazy import Tensor, torch
 
 
-def _reduced(node: Node) -> Type:
+def _reduced(node: Node) -> Result:
     kept = [(axis, size) for axis, size in enumerate(node.x.shape) if node.keep_dims or axis not in node.axes]
     return [1 if axis in node.axes else size for axis, size in kept], node.x.dtype
 
 
-def _reduction(code: int, dtypes: frozenset[str], integer: Integer | None = None) -> Callable[[Any], Op]:
+def _reduction(code: int, dtypes: frozenset[str], integer: IntegerKernel | None = None) -> Declare:
     return op(
         code,
         result=_reduced,
         dtypes=dtypes,
         max_rank=6,
         layout=Layout.AXES,
-        operands=lambda node: [node.x, node.axes],
+        operands=("x", "axes"),
         options=lambda node: ("ReducerOptions", {"KeepDims": node.keep_dims}),
         integer=integer,
     )
 
 
-def _position(code: int, table: str) -> Callable[[Any], Op]:
+def _position(code: int, table: str) -> Declare:
     return op(
         code,
         result=lambda node: (node.x.shape[: node.axis] + node.x.shape[node.axis + 1 :], torch.int32),
         dtypes=FLOAT | INT32,
-        operands=lambda node: [node.x, node.axis],
+        operands=("x", "axis"),
         options=lambda node: (table, {"OutputType": TensorType.INT32}),
-        integer=Integer(Scale.FREE, 2, None),
+        integer=IntegerKernel(Scale.FREE, 2, None),
     )
 
 
-@_reduction(Code.SUM, NUMBER, Integer(Scale.SUM, 2, None))
+@_reduction(Code.SUM, NUMBER, IntegerKernel(Scale.SUM, 2, None))
 def sum(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
     return x.sum(axes, keep_dims, dtype=x.dtype)
 
 
-@_reduction(Code.MEAN, FLOAT, Integer(Scale.SUM))
+@_reduction(Code.MEAN, FLOAT, IntegerKernel(Scale.SUM))
 def mean(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
     return x.mean(axes, keep_dims)
 
 
-@_reduction(Code.REDUCE_MAX, NUMBER, Integer(Scale.PICKED))
+@_reduction(Code.REDUCE_MAX, NUMBER, IntegerKernel(Scale.PICKED))
 def reduce_max(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
     return x.amax(axes, keep_dims)
 
 
-@_reduction(Code.REDUCE_MIN, NUMBER, Integer(Scale.PICKED))
+@_reduction(Code.REDUCE_MIN, NUMBER, IntegerKernel(Scale.PICKED))
 def reduce_min(x: Tensor, *, axes: list[int], keep_dims: bool = True) -> Tensor:
     return x.amin(axes, keep_dims)
 
@@ -93,13 +88,7 @@ def arg_min(x: Tensor, *, axis: int) -> Tensor:
     return (x.int() if x.dtype == torch.bool else x).argmin(axis).int()
 
 
-@op(
-    Code.CUMSUM,
-    dtypes=NUMBER,
-    layout=Layout.AXES,
-    operands=lambda node: [node.x, node.axis],
-    options=lambda node: ("CumsumOptions", {}),
-)
+@op(Code.CUMSUM, dtypes=NUMBER, layout=Layout.AXES, operands=("x", "axis"), options=lambda node: ("CumsumOptions", {}))
 def cumsum(x: Tensor, *, axis: int) -> Tensor:
     return x.cumsum(axis, dtype=x.dtype)
 
@@ -108,8 +97,8 @@ def cumsum(x: Tensor, *, axis: int) -> Tensor:
     Code.TOPK_V2,
     result=lambda node: [((*node.x.shape[:-1], node.k), dtype) for dtype in (node.x.dtype, torch.int32)],
     dtypes=NUMBER,
-    operands=lambda node: [node.x, node.k],
-    integer=Integer(Scale.KEPT),
+    operands=("x", "k"),
+    integer=IntegerKernel(Scale.KEPT),
 )
 def topk(x: Tensor, *, k: int) -> tuple[Tensor, Tensor]:
     """Over the last axis, in descending order, with the lower index first among equals."""
@@ -122,7 +111,7 @@ def topk(x: Tensor, *, k: int) -> tuple[Tensor, Tensor]:
     max_rank=6,
     layout=Layout.LAST_AXIS,
     options=lambda node: ("SoftmaxOptions", {"Beta": 1.0}),
-    integer=Integer(Scale.FIXED, fixed=(1 / 256, -128)),
+    integer=IntegerKernel(Scale.FIXED, fixed=(1 / 256, -128)),
 )
 def softmax(x: Tensor) -> Tensor:
     return x.softmax(-1)
@@ -132,7 +121,7 @@ def softmax(x: Tensor) -> Tensor:
     Code.LOG_SOFTMAX,
     max_rank=6,
     layout=Layout.LAST_AXIS,
-    integer=Integer(Scale.FIXED, 2, None, fixed=(1 / 16, 127), coarse=True),
+    integer=IntegerKernel(Scale.FIXED, 2, None, fixed=(1 / 16, 127), coarse=True),
 )
 def log_softmax(x: Tensor) -> Tensor:
     return x.log_softmax(-1)

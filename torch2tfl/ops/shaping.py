@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch2tfl.ir import OPS, Node, Value
+from torch2tfl.ir.lazy import torch
+from torch2tfl.ir.sizes import Size, same, same_shape
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Node, Value
-from torch2tfl.ops.lazy import torch
-from torch2tfl.ops.sizes import Size, same, same_shape
 
 
 def reshaped(x: Value, shape: Sequence[Size]) -> Value:
@@ -21,12 +21,6 @@ def transposed(x: Value, perm: Sequence[int]) -> Value:
 def swapped(x: Value) -> Value:
     """The last two axes."""
     return transposed(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
-
-
-def merged_reshapes(node: Node) -> Value | None:
-    """A reshape of a reshape, as one."""
-    inner = node.x.made_by(tfl.reshape)
-    return reshaped(inner.x, node.shape) if inner else None
 
 
 def with_rank(x: Value, rank: int) -> Value:
@@ -46,6 +40,18 @@ def part(x: Value, axis: int, start: Size, length: Size) -> Value:
     if same(length, x.shape[axis]):
         return x
     return tfl.slice(x, begin=resized([0] * x.ndim, axis, start), size=resized(x.shape, axis, length))
+
+
+def pieces(x: Value, axis: int, most: int) -> list[Value]:
+    return [part(x, axis, start, min(most, x.shape[axis] - start)) for start in range(0, x.shape[axis], most)]
+
+
+def joined(parts: Sequence[Value], axis: int) -> Value:
+    return parts[0] if len(parts) == 1 else tfl.concatenation(list(parts), axis=axis)
+
+
+def activated(x: Value, activation: str) -> Value:
+    return x if activation == "NONE" else OPS[activation.lower()](x)
 
 
 def casted(x: Value, dtype: torch.dtype) -> Value:

@@ -8,5 +8,6 @@ from torch2tfl.ops.elementwise import *
 from torch2tfl.ops.indexing import *
 from torch2tfl.ops.layers import *
 from torch2tfl.ops.movement import *
+from torch2tfl.ops.quantized import *
 from torch2tfl.ops.random import *
 from torch2tfl.ops.reductions import *

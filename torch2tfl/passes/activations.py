@@ -1,4 +1,4 @@
-"""Finding the runtime's own activation functions, and fusing those that a layer can take."""
+"""Finding the runtime's own activation functions in the ways that people spell them."""
 
 import functools
 import math
@@ -8,14 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch2tfl.ir import Constant, Graph, Interpreter, Node, Value
+from torch2tfl.ir.sizes import same_shape
 from torch2tfl.ops import tfl
-from torch2tfl.ops.declare import OPS
-from torch2tfl.ops.graph import Constant, Node, Value
-from torch2tfl.ops.sizes import same_shape
-from torch2tfl.passes.rewriting import Stage, plain, rewrite, uniform
+from torch2tfl.transforms import RuleSet, uniform
 
-_FUSED = {tfl.relu: "RELU", tfl.relu6: "RELU6", tfl.relu_n1_to_1: "RELU_N1_TO_1"}
-_TAKES_ONE = [op for op in OPS.values() if "activation" in op.defaults]
 _SMOOTH = (
     *(tfl.add, tfl.sub, tfl.mul, tfl.div, tfl.neg, tfl.square, tfl.abs, tfl.sign, tfl.pow, tfl.exp, tfl.tanh),
     *(tfl.logistic, tfl.gelu, tfl.maximum, tfl.minimum, tfl.relu, tfl.relu6, tfl.relu_n1_to_1),
@@ -29,8 +26,10 @@ _GATES: list[tuple[Callable[[Value], Value], Callable[[Tensor], Tensor]]] = [
     (lambda x: tfl.mul(x, tfl.logistic(x)), F.silu),
 ]
 
+RULES = RuleSet()
 
-@rewrite(tfl.maximum, tfl.minimum)
+
+@RULES.rule(tfl.maximum, tfl.minimum)
 def clamps_as_relus(node: Node) -> Value | None:
     bound = uniform(node.y)
     if node.x.dtype != torch.float32 or bound is None or not same_shape(node.x.shape, node.out.shape):
@@ -46,13 +45,7 @@ def clamps_as_relus(node: Node) -> Value | None:
     return None
 
 
-@rewrite(*_FUSED, stage=Stage.FUSE)
-def fuse_relu(node: Node) -> Value | None:
-    layer = plain(node.x.made_only_for_this_by(*_TAKES_ONE))
-    return layer.again(activation=_FUSED[node.op]) if layer else None
-
-
-@rewrite(tfl.mul, tfl.div)
+@RULES.rule(tfl.mul, tfl.div)
 def handwritten_gate(node: Node) -> Value | None:
     """GELU, hard-swish and SiLU are x times a function of x, and people spell them in many ways.
 
@@ -61,20 +54,20 @@ def handwritten_gate(node: Node) -> Value | None:
     if node.out.dtype != torch.float32:
         return None
     for x in _factors(node, 3):
-        steps: dict[int, Node] = {}
+        steps: dict[Value, Node] = {}
         if not _depends_only_on(x, node, steps) or len(steps) < 3:
             continue
-        results = {id(x): _probe()}
-        for step in steps.values():
-            operands = [
-                y.tensor().double().reshape(()) if isinstance(y, Constant) else results[id(y)] for y in step.inputs
-            ]
-            results[id(step.out)] = step.op.run(operands, step.attrs)[0]
+        (result,) = _InFloat64(Graph([x], list(steps.values()), node.outputs))([_probe()])
         for gate, function in _GATES:
-            close = (results[id(node.out)] - function(_probe())).abs() <= 4e-7 * _probe().abs()
+            close = (result - function(_probe())).abs() <= 4e-7 * _probe().abs()
             if close.all() and same_shape(x.shape, node.out.shape):
                 return gate(x)
     return None
+
+
+class _InFloat64(Interpreter):
+    def constant(self, value: Constant) -> Tensor:
+        return value.tensor().double().reshape(())
 
 
 def _factors(node: Node, depth: int) -> list[Value]:
@@ -83,15 +76,15 @@ def _factors(node: Node, depth: int) -> list[Value]:
     return found + [x for product in inner for x in _factors(product, depth - 1)]
 
 
-def _depends_only_on(x: Value, node: Node, steps: dict[int, Node], depth: int = 0) -> bool:
+def _depends_only_on(x: Value, node: Node, steps: dict[Value, Node], depth: int = 0) -> bool:
     """Whether the node is a function of `x` and of numbers. `steps` gets the nodes between, in order."""
     for y in node.inputs:
-        if y is x or id(y) in steps or (isinstance(y, Constant) and y.numel() == 1):
+        if y is x or y in steps or (isinstance(y, Constant) and y.numel() == 1):
             continue
         inner = y.made_by(*_SMOOTH)
         if not inner or len(steps) + depth > MOST_STEPS or not _depends_only_on(x, inner, steps, depth + 1):
             return False
-    steps[id(node.out)] = node
+    steps[node.out] = node
     return True
 
 

@@ -4,29 +4,23 @@ import math
 
 import torch
 
+from torch2tfl.ir import Constant, Node, Value
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Constant, Node, Value
 from torch2tfl.ops.shaping import casted, expanded
-from torch2tfl.passes.rewriting import plain, rewrite, uniform
+from torch2tfl.transforms import RuleSet, plain, uniform
 
-_NEUTRAL = {
-    tfl.add: 0,
-    tfl.sub: 0,
-    tfl.mul: 1,
-    tfl.div: 1,
-    tfl.floor_div: 1,
-    tfl.logical_and: True,
-    tfl.logical_or: False,
-}
+_NEUTRAL = {tfl.add: 0, tfl.sub: 0, tfl.mul: 1, tfl.div: 1, tfl.floor_div: 1, tfl.logical_and: 1, tfl.logical_or: 0}
 _ORDER_OF_WIDTH = [torch.bool, torch.int8, torch.int16, torch.int32, torch.int64]
 
+RULES = RuleSet()
 
-@rewrite(tfl.add, tfl.mul, tfl.maximum, tfl.minimum, tfl.logical_and, tfl.logical_or)
+
+@RULES.rule(tfl.add, tfl.mul, tfl.maximum, tfl.minimum, tfl.logical_and, tfl.logical_or)
 def constant_on_the_right(node: Node) -> Value | None:
     return node.again(node.y, node.x) if isinstance(node.x, Constant) and not isinstance(node.y, Constant) else None
 
 
-@rewrite(*_NEUTRAL)
+@RULES.rule(*_NEUTRAL)
 def drop_neutral_operand(node: Node) -> Value | None:
     """x + 0, x * 1 and x & True are x. x & False and x | True are constants."""
     number = uniform(node.y)
@@ -37,7 +31,7 @@ def drop_neutral_operand(node: Node) -> Value | None:
     return expanded(node.y, node.out.shape) if node.op in (tfl.logical_and, tfl.logical_or) else None
 
 
-@rewrite(tfl.mul)
+@RULES.rule(tfl.mul)
 def merge_factors(node: Node) -> Value | None:
     """(x * a) * b is x * (a * b), for numbers whose product neither overflows nor vanishes."""
     inner = plain(node.x.made_only_for_this_by(tfl.mul))
@@ -48,25 +42,25 @@ def merge_factors(node: Node) -> Value | None:
     return None
 
 
-@rewrite(tfl.select)
+@RULES.rule(tfl.select)
 def decided_choice(node: Node) -> Value | None:
     choice = uniform(node.condition)
     return None if choice is None else expanded(node.x if choice else node.y, node.out.shape)
 
 
-@rewrite(tfl.select)
+@RULES.rule(tfl.select)
 def negated_choice(node: Node) -> Value | None:
     inner = node.condition.made_by(tfl.logical_not)
     return tfl.select(inner.x, node.y, node.x) if inner else None
 
 
-@rewrite(tfl.neg, tfl.logical_not)
+@RULES.rule(tfl.neg, tfl.logical_not)
 def twice_negated(node: Node) -> Value | None:
     inner = node.x.made_by(node.op)
     return inner.x if inner else None
 
 
-@rewrite(tfl.cast)
+@RULES.rule(tfl.cast)
 def skip_widening(node: Node) -> Value | None:
     """A cast that loses nothing does not matter to the next one."""
     if node.x.dtype == node.dtype:

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from torch2tfl.ops.graph import Value
+from torch2tfl.ir import Value
+from torch2tfl.ir.sizes import Shape, Size, is_one, numel, same, simplified, static
 from torch2tfl.ops.shaping import inverse, reshaped, transposed
-from torch2tfl.ops.sizes import Shape, Size, is_one, numel, same, simplified, static
 
 Place = tuple[int, ...]  # where a factor lies in memory: the lower, the further out. Splitting one extends its place.
 Factor = tuple[Place, Size]

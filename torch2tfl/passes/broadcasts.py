@@ -1,13 +1,14 @@
 """Broadcasting as late as possible, so that the work before it is small. Mostly it then costs nothing at all."""
 
+from torch2tfl.ir import LARGEST_GROWTH, OPS, Constant, Layout, Node, Value
+from torch2tfl.ir.sizes import is_one, known, same_shape
 from torch2tfl.ops import tfl
-from torch2tfl.ops.declare import OPS, Layout
-from torch2tfl.ops.graph import LARGEST_GROWTH, Constant, Node, Value
 from torch2tfl.ops.shaping import expanded, reshaped
-from torch2tfl.ops.sizes import is_one, known, same_shape
-from torch2tfl.passes.rewriting import rewrite
+from torch2tfl.transforms import RuleSet
 
 ELEMENTWISE = [op for op in OPS.values() if op.layout is Layout.ELEMENTWISE]
+
+RULES = RuleSet()
 
 
 def _unexpanded(x: Value) -> Value:
@@ -22,14 +23,14 @@ def _unexpanded(x: Value) -> Value:
     return x if tuple(size) == x.shape else tfl.slice(x, begin=[0] * x.ndim, size=size)
 
 
-@rewrite(*(op for op in ELEMENTWISE if op.broadcasts))
+@RULES.rule(*(op for op in ELEMENTWISE if op.broadcasts))
 def broadcast_after_elementwise(node: Node) -> Value | None:
     """f(broadcast(x), y) is broadcast(f(x, y)). A constant that repeats along an axis counts as broadcast."""
     inputs = list(map(_unexpanded, node.inputs))
     return None if inputs == node.inputs else expanded(node.again(*inputs), node.out.shape)
 
 
-@rewrite(tfl.reduce_any, tfl.reduce_all, tfl.reduce_max, tfl.reduce_min)
+@RULES.rule(tfl.reduce_any, tfl.reduce_all, tfl.reduce_max, tfl.reduce_min)
 def broadcast_after_extreme(node: Node) -> Value | None:
     """Copies do not change a largest or a least element."""
     inner = node.x.made_by(tfl.broadcast_to)
@@ -38,18 +39,18 @@ def broadcast_after_extreme(node: Node) -> Value | None:
     return None
 
 
-@rewrite(tfl.sum, tfl.mean, tfl.reduce_any, tfl.reduce_all, tfl.reduce_max, tfl.reduce_min, tfl.reduce_prod)
+@RULES.rule(tfl.sum, tfl.mean, tfl.reduce_any, tfl.reduce_all, tfl.reduce_max, tfl.reduce_min, tfl.reduce_prod)
 def drop_reduction_of_one(node: Node) -> Value | None:
     return reshaped(node.x, node.out.shape) if all(is_one(node.x.shape[axis]) for axis in node.axes) else None
 
 
-@rewrite(tfl.broadcast_to)
+@RULES.rule(tfl.broadcast_to)
 def merge_broadcasts(node: Node) -> Value | None:
     inner = node.x.made_by(tfl.broadcast_to)
     return node.again(inner.x) if inner else None
 
 
-@rewrite(tfl.slice)
+@RULES.rule(tfl.slice)
 def broadcast_after_slice(node: Node) -> Value | None:
     if not (inner := node.x.made_by(tfl.broadcast_to)):
         return None
@@ -58,13 +59,13 @@ def broadcast_after_slice(node: Node) -> Value | None:
     return expanded(tfl.slice(inner.x, begin=begin, size=size), node.out.shape)
 
 
-@rewrite(tfl.transpose)
+@RULES.rule(tfl.transpose)
 def broadcast_after_transpose(node: Node) -> Value | None:
     inner = node.x.made_by(tfl.broadcast_to)
     return expanded(node.again(inner.x), node.out.shape) if inner else None
 
 
-@rewrite(tfl.reshape)
+@RULES.rule(tfl.reshape)
 def broadcast_after_new_axes(node: Node) -> Value | None:
     """A reshape that only adds or drops axes of size 1 can come first."""
     if not (inner := node.x.made_by(tfl.broadcast_to)):

@@ -2,30 +2,27 @@
 
 from collections.abc import Hashable
 
+from torch2tfl.ir import Graph, Node, Value, current_builder
 from torch2tfl.ops import tfl
-from torch2tfl.ops.builder import current_builder, rebuild
-from torch2tfl.ops.graph import Graph, Node, Value
+from torch2tfl.transforms import RuleSet
+from torch2tfl.transforms.expansions.movement import joined_in_groups
 
 WIDEST = 5
 
 
 def narrow_concatenations(graph: Graph) -> Graph:
     """One that extends an earlier one by a part starts from that result. Any other wide one becomes a tree."""
-    joined: dict[Hashable, Value] = {}
+    earlier: dict[Hashable, Value] = {}
+    rules = RuleSet()
 
-    def narrowed(node: Node) -> Value | None:
-        if node.op is not tfl.concatenation:
-            return None
-        builder, parts = current_builder(), node.parts
-        keys = tuple(part.key for part in parts)
-        if start := joined.get((builder, node.axis, keys[:-1])):
-            parts = [start, parts[-1]]
-        while len(parts) > WIDEST and node.out.dtype.is_floating_point:
-            groups = [parts[i : i + WIDEST] for i in range(0, len(parts), WIDEST)]
-            parts = [node.again(*group) if len(group) > 1 else group[0] for group in groups]
-        result = None if parts is node.parts else node.again(*parts)
-        joined[builder, node.axis, keys] = result or node.out
+    @rules.rule(tfl.concatenation)
+    def narrower(node: Node) -> Value | None:
+        builder, keys, result = current_builder(), tuple(part.key for part in node.parts), None
+        if start := earlier.get((builder, node.axis, keys[:-1])):
+            result = node.again(start, node.parts[-1])
+        elif len(node.parts) > WIDEST and node.out.dtype.is_floating_point:
+            result = joined_in_groups(node.parts, node.axis, WIDEST)
+        earlier[builder, node.axis, keys] = result or node.out
         return result
 
-    wide = any(node.op is tfl.concatenation and len(node.parts) > 2 for node in graph.walk())
-    return rebuild(graph, narrowed) if wide else graph
+    return rules(graph) if any(node.op is tfl.concatenation and len(node.parts) > 2 for node in graph.walk()) else graph

@@ -2,21 +2,23 @@
 
 import torch
 
+from torch2tfl.ir import SMALL, Constant, Node, Value, constant
+from torch2tfl.ir.sizes import is_one, known, numel, same, same_shape, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.declare import constant
-from torch2tfl.ops.graph import SMALL, Constant, Node, Value
 from torch2tfl.ops.shaping import expanded, reshaped
-from torch2tfl.ops.sizes import is_one, known, numel, same, same_shape, static
-from torch2tfl.passes.rewriting import Stage, plain, rewrite
+from torch2tfl.transforms import RuleSet, plain
+from torch2tfl.transforms.expansions.movement import pad_by_joining
 
 _REDUCTIONS = (tfl.sum, tfl.mean, tfl.reduce_max, tfl.reduce_min, tfl.reduce_prod, tfl.reduce_any, tfl.reduce_all)
+
+RULES = RuleSet()
 
 
 def _floats(node: Node) -> bool:
     return node.out.dtype == torch.float32 and static(*node.x.shape, *node.out.shape)
 
 
-@rewrite(tfl.broadcast_to, stage=Stage.DELEGATE)
+@RULES.rule(tfl.broadcast_to)
 def broadcast_by_multiplying(node: Node) -> Value | None:
     ones = [size if is_one(own) else 1 for own, size in zip(node.x.shape, node.shape, strict=True)]
     if not _floats(node) or numel(ones) > SMALL or node.x.ndim > tfl.mul.max_rank:
@@ -24,7 +26,7 @@ def broadcast_by_multiplying(node: Node) -> Value | None:
     return tfl.mul(node.x, expanded(constant(1.0, torch.float32), ones))
 
 
-@rewrite(tfl.strided_slice, stage=Stage.DELEGATE)
+@RULES.rule(tfl.strided_slice)
 def stride_by_reshaping(node: Node) -> Value | None:
     """Every s-th element is one column of the axis, folded into rows of s."""
     if not _floats(node):
@@ -43,21 +45,17 @@ def stride_by_reshaping(node: Node) -> Value | None:
     return x
 
 
-@rewrite(tfl.padv2, stage=Stage.DELEGATE)
-def pad_by_joining(node: Node) -> Value | None:
+@RULES.rule(tfl.padv2)
+def small_padding_as_constants(node: Node) -> Value | None:
     if not _floats(node) or not isinstance(node.value, Constant):
         return None
-    x = node.x
     for axis, amounts in enumerate(zip(node.before, node.after, strict=True)):
-        shapes = [(*x.shape[:axis], amount, *x.shape[axis + 1 :]) for amount in amounts]
-        if max(map(numel, shapes)) > 4 * SMALL:
+        if numel((*node.out.shape[:axis], max(amounts), *node.x.shape[axis + 1 :])) > 4 * SMALL:
             return None
-        first, last = ([expanded(node.value, shape)] if shape[axis] else [] for shape in shapes)
-        x = tfl.concatenation([*first, x, *last], axis=axis) if first or last else x
-    return x
+    return pad_by_joining(node)
 
 
-@rewrite(tfl.slice, stage=Stage.DELEGATE)
+@RULES.rule(tfl.slice)
 def slice_from_either_end(node: Node) -> Value | None:
     """STRIDED_SLICE can say "to the end" and "all but the last" of a dynamic axis in constants."""
     if static(*node.begin, *node.size):
@@ -71,7 +69,7 @@ def slice_from_either_end(node: Node) -> Value | None:
     return tfl.strided_slice(node.x, begin=begin, end=end, strides=[1] * node.x.ndim)
 
 
-@rewrite(tfl.reshape, stage=Stage.DELEGATE)
+@RULES.rule(tfl.reshape)
 def fewer_reshapes(node: Node) -> Value | None:
     """A reduction can drop its axes itself."""
     if inner := node.x.made_by(tfl.reshape):
@@ -82,7 +80,7 @@ def fewer_reshapes(node: Node) -> Value | None:
     return None
 
 
-@rewrite(tfl.add, stage=Stage.DELEGATE)
+@RULES.rule(tfl.add)
 def scale_and_shift_at_once(node: Node) -> Value | None:
     """x * a + b over the channels of an image is a depthwise convolution of one tap: one pass over memory, not two."""
     scaling = plain(node.x.made_only_for_this_by(tfl.mul))

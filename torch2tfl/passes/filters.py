@@ -5,15 +5,16 @@ import itertools
 
 import torch
 
+from torch2tfl.ir import Constant, Node, Value, constant
+from torch2tfl.ir.sizes import known, same, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.declare import constant
-from torch2tfl.ops.graph import Constant, Node, Value
 from torch2tfl.ops.layers import same_padding, window_of
-from torch2tfl.ops.sizes import known, same, static
-from torch2tfl.passes.rewriting import Stage, rewrite
+from torch2tfl.transforms import RuleSet
 
 MOST_DEPTHWISE_TAPS = 25  # beyond this, XNNPACK runs a depthwise convolution as one tiny product for each channel
 Margins = list[tuple[int, int]]  # zeros before and after the height, then the width
+
+RULES, FOR_XNNPACK = RuleSet(), RuleSet()
 
 
 def _part(node: Node, x: Value, margins: Margins, rows: range, columns: range, **changes: object) -> Value:
@@ -34,7 +35,7 @@ def _part(node: Node, x: Value, margins: Margins, rows: range, columns: range, *
     return node.again(x=x, filter=taps, dilation=dilation, padding="VALID", **changes)
 
 
-@rewrite(tfl.conv_2d, tfl.depthwise_conv_2d)
+@RULES.rule(tfl.conv_2d, tfl.depthwise_conv_2d)
 def drop_taps_in_the_padding(node: Node) -> Value | None:
     """On a small image, the outer taps of a long or dilated filter never reach it."""
     pad = node.x.made_by(tfl.pad)
@@ -56,7 +57,7 @@ def drop_taps_in_the_padding(node: Node) -> Value | None:
     return _part(node, pad.x, list(zip(pad.before[1:3], pad.after[1:3], strict=True)), *kept)
 
 
-@rewrite(tfl.depthwise_conv_2d, stage=Stage.DELEGATE)
+@FOR_XNNPACK.rule(tfl.depthwise_conv_2d)
 def split_large_depthwise(node: Node) -> Value | None:
     """A convolution is the sum of those by the tiles of its filter."""
     _, height, width, channels = node.filter.shape

@@ -10,37 +10,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch2tfl.ir import Builder, Constant, Graph, Layout, Node, Value
+from torch2tfl.ir.sizes import is_one, known, numel, same
 from torch2tfl.ops import tfl
-from torch2tfl.ops.builder import Builder, current_builder
-from torch2tfl.ops.declare import Layout
-from torch2tfl.ops.graph import Constant, Graph, Node, Value
 from torch2tfl.ops.shaping import reshaped
-from torch2tfl.ops.sizes import is_one, known, numel, same
 from torch2tfl.passes.arrangement import Arrangement
 
 LARGEST_WIDENING = 3  # a layer that widens its input more than this gets its transpose before, not after
 
 
 def lay_out(graph: Graph) -> Graph:
-    pending: dict[int, Arrangement] = {}
-
-    def arrangement(value: Value) -> Arrangement:
-        return pending.get(id(value)) or Arrangement.of(value)
+    def visit(node: Node, operands: list[Value | Arrangement | None]) -> list[Arrangement]:
+        inputs = [_pending(x) if x else None for x in operands]
+        if result := _through(node, inputs):
+            return [result]
+        return list(map(Arrangement.of, builder.copy(node, [x.value() if x else None for x in inputs], lay_out)))
 
     with Builder() as builder:
-        for node in graph.nodes:
-            builder.origin = node.origin
-            inputs = [x and arrangement(x) for x in node.inputs]
-            result = _through(node, inputs)
-            pending.update(zip(map(id, node.outputs), [result] if result else _as_it_is(node, inputs), strict=True))
-        outputs = [arrangement(value).value() for value in graph.outputs]
-    return replace(graph, nodes=builder.nodes, outputs=outputs).pruned()
+        outputs = builder.inline(graph, list(map(Arrangement.of, graph.inputs)), visit)
+        return builder.finish(graph, graph.inputs, [_pending(y).value() for y in outputs])
 
 
-def _as_it_is(node: Node, inputs: list[Any]) -> list[Arrangement]:
-    attrs = node.attrs | {name: lay_out(inner) for name, inner in node.subgraphs().items()}
-    results = current_builder().emit(node.op, [x and x.value() for x in inputs], attrs, node.outputs)
-    return list(map(Arrangement.of, results))
+def _pending(x: Value | Arrangement) -> Arrangement:
+    return x if isinstance(x, Arrangement) else Arrangement.of(x)
 
 
 def _through(node: Node, inputs: list[Any]) -> Arrangement | None:
@@ -74,12 +66,8 @@ def _shared_order(inputs: Sequence[Arrangement]) -> list[int]:
     orders = dict.fromkeys(tuple(x.order()) for x in largest)
     if len(orders) == 1:
         return list(*orders)
-    return list(
-        max(
-            orders,
-            key=lambda order: (sum(x.transposed(order).is_free() for x in largest), order != tuple(sorted(order))),
-        )
-    )
+    free = {order: sum(x.transposed(order).is_free() for x in largest) for order in orders}
+    return list(max(free, key=lambda order: (free[order], order != tuple(sorted(order)))))
 
 
 def _elementwise(node: Node, inputs: list[Arrangement]) -> Arrangement:

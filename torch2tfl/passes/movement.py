@@ -2,34 +2,37 @@
 
 import itertools
 
+from torch2tfl.ir import Constant, Node, Value
+from torch2tfl.ir.sizes import known, same, same_shape
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Constant, Node, Value
-from torch2tfl.ops.shaping import merged_reshapes, reshaped, transposed
-from torch2tfl.ops.sizes import known, same, same_shape
-from torch2tfl.passes.rewriting import rewrite
+from torch2tfl.ops.shaping import reshaped, transposed
+from torch2tfl.transforms import RuleSet
+from torch2tfl.transforms.ranks import merged_reshapes
+
+RULES = RuleSet()
 
 
-@rewrite(tfl.reshape, tfl.slice, tfl.broadcast_to, tfl.pad, tfl.padv2, tfl.mirror_pad)
+@RULES.rule(tfl.reshape, tfl.slice, tfl.broadcast_to, tfl.pad, tfl.padv2, tfl.mirror_pad)
 def drop_idle(node: Node) -> Value | None:
     return node.x if same_shape(node.x.shape, node.out.shape) else None
 
 
-rewrite(tfl.reshape)(merged_reshapes)
+RULES.rule(tfl.reshape)(merged_reshapes)
 
 
-@rewrite(tfl.transpose)
+@RULES.rule(tfl.transpose)
 def merge_transposes(node: Node) -> Value | None:
     inner = node.x.made_by(tfl.transpose)
     return transposed(inner.x, [inner.perm[axis] for axis in node.perm]) if inner else None
 
 
-@rewrite(tfl.slice)
+@RULES.rule(tfl.slice)
 def merge_slices(node: Node) -> Value | None:
     inner = node.x.made_by(tfl.slice)
     return node.again(inner.x, begin=list(map(sum, zip(inner.begin, node.begin, strict=True)))) if inner else None
 
 
-@rewrite(tfl.slice)
+@RULES.rule(tfl.slice)
 def slice_of_one_part(node: Node) -> Value | None:
     """A slice of a concatenation that lies within one of its parts is a slice of that part."""
     if not (joined := node.x.made_by(tfl.concatenation)) or len(joined.parts) > 16:
@@ -42,7 +45,7 @@ def slice_of_one_part(node: Node) -> Value | None:
     return None
 
 
-@rewrite(tfl.gather)
+@RULES.rule(tfl.gather)
 def gather_in_order(node: Node) -> Value | None:
     """Gathering consecutive positions is a slice."""
     if not isinstance(node.index, Constant) or not node.index.numel():
@@ -56,7 +59,7 @@ def gather_in_order(node: Node) -> Value | None:
     return reshaped(tfl.slice(node.x, begin=begin, size=size), node.out.shape)
 
 
-@rewrite(tfl.concatenation)
+@RULES.rule(tfl.concatenation)
 def join_constants(node: Node) -> Value | None:
     """Neighbouring constants are one constant, and a part with nothing in it is none."""
     parts: list[Value] = []

@@ -2,15 +2,17 @@
 
 import math
 
+from torch2tfl.ir import Node, Value
+from torch2tfl.ir.sizes import static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.bounds import bounds
-from torch2tfl.ops.graph import Node, Value
 from torch2tfl.ops.layers import same_padding, window_of
-from torch2tfl.ops.sizes import static
-from torch2tfl.passes.rewriting import Stage, rewrite, uniform
+from torch2tfl.transforms import RuleSet, uniform
+
+RULES = RuleSet()
 
 
-@rewrite(tfl.pad, stage=Stage.FUSE)
+@RULES.rule(tfl.pad)
 def merge_pads(node: Node) -> Value | None:
     if not (inner := node.x.made_only_for_this_by(tfl.pad)):
         return None
@@ -18,17 +20,16 @@ def merge_pads(node: Node) -> Value | None:
     return tfl.pad(inner.x, **sums)
 
 
-@rewrite(tfl.transpose, stage=Stage.FUSE)
+@RULES.rule(tfl.transpose)
 def pad_after_transpose(node: Node) -> Value | None:
     """That leaves less to transpose, and brings the pad next to its layer."""
     if not (pad := node.x.made_only_for_this_by(tfl.pad, tfl.padv2)):
         return None
-    return pad.again(
-        x=node.again(pad.x), **{side: [amounts[a] for a in node.perm] for side, amounts in pad.attrs.items()}
-    )
+    moved = {side: [amounts[a] for a in node.perm] for side, amounts in pad.attrs.items()}
+    return pad.again(x=node.again(pad.x), **moved)
 
 
-@rewrite(tfl.conv_2d, tfl.depthwise_conv_2d, tfl.max_pool_2d, stage=Stage.FUSE)
+@RULES.rule(tfl.conv_2d, tfl.depthwise_conv_2d, tfl.max_pool_2d)
 def fold_padding(node: Node) -> Value | None:
     pad = _lowest_pad(node) if node.op is tfl.max_pool_2d else node.x.made_by(tfl.pad)
     if not pad or node.padding != "VALID" or not static(*pad.before, *pad.after, *window_of(node)):
@@ -44,7 +45,7 @@ def fold_padding(node: Node) -> Value | None:
     return node.again(x=pad.x, padding="SAME")
 
 
-@rewrite(tfl.max_pool_2d, stage=Stage.FUSE)
+@RULES.rule(tfl.max_pool_2d)
 def pad_with_zeros(node: Node) -> Value | None:
     """XNNPACK takes PAD but not PADV2. Zeros win no maximum among values that are not negative."""
     pad = _lowest_pad(node)

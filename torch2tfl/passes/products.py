@@ -2,14 +2,16 @@
 
 import torch
 
+from torch2tfl.ir import Constant, Node, Value
+from torch2tfl.ir.sizes import is_one, same, same_shape
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Constant, Node, Value
 from torch2tfl.ops.shaping import expanded, reshaped, transposed, with_rank
-from torch2tfl.ops.sizes import is_one, same, same_shape
-from torch2tfl.passes.rewriting import rewrite
+from torch2tfl.transforms import RuleSet
+
+RULES = RuleSet()
 
 
-@rewrite(tfl.batch_matmul)
+@RULES.rule(tfl.batch_matmul)
 def constant_right_side(node: Node) -> Value | None:
     """A product with one constant matrix is a FULLY_CONNECTED, which takes a bias and an activation."""
     y = node.y
@@ -19,7 +21,7 @@ def constant_right_side(node: Node) -> Value | None:
     return with_rank(tfl.fully_connected(node.x, matrix), node.out.ndim)
 
 
-@rewrite(tfl.batch_matmul)
+@RULES.rule(tfl.batch_matmul)
 def absorb_transpose(node: Node) -> Value | None:
     inner = node.y.made_by(tfl.transpose)
     if inner and inner.perm == [*range(node.y.ndim - 2), node.y.ndim - 1, node.y.ndim - 2]:
@@ -27,7 +29,7 @@ def absorb_transpose(node: Node) -> Value | None:
     return None
 
 
-@rewrite(tfl.batch_matmul)
+@RULES.rule(tfl.batch_matmul)
 def broadcast_in_the_kernel(node: Node) -> Value | None:
     def unexpanded(x: Value) -> Value:
         inner = x.made_by(tfl.broadcast_to)
@@ -37,7 +39,7 @@ def broadcast_in_the_kernel(node: Node) -> Value | None:
     return None if inputs == node.inputs else expanded(node.again(*inputs), node.out.shape)
 
 
-@rewrite(tfl.batch_matmul)
+@RULES.rule(tfl.batch_matmul)
 def share_repeated_matrices(node: Node) -> Value | None:
     """Where neighbours in the batch have copies of one right side, as grouped heads do, stack their left sides."""
     merged = node.y.made_by(tfl.reshape)

@@ -5,16 +5,14 @@ of an earlier result: read runs of them from there in any order, and reorder the
 """
 
 import itertools
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from torch2tfl.ir import Constant, Graph, Node, Value, constant, current_builder, transform
+from torch2tfl.ir.sizes import numel, same, same_shape, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.builder import Builder
-from torch2tfl.ops.declare import constant
-from torch2tfl.ops.graph import Constant, Graph, Node, Value
-from torch2tfl.ops.sizes import numel, same, same_shape, static
 
 Channels = list[tuple[Value, int]]  # for each channel, the value that has it, and where
 MOST_RUNS = 16
@@ -22,42 +20,42 @@ MOST_RUNS = 16
 
 def absorb_shuffles(graph: Graph) -> Graph:
     """The graph is left as it is unless every shuffle goes."""
-    if not any(_shuffle(node) for node in graph.nodes):
+    if not any(map(_shuffle, graph.nodes)):
         return graph
-    new: dict[int, Value] = {}
-    mixed: dict[int, Channels] = {}
+    mixed: dict[Value, Channels] = {}
 
     def channels(x: Value) -> Channels:
-        if id(x) not in mixed and x.node and _joins_channels(x.node):
-            return [pair for part in x.node.parts for pair in mixed.get(id(part)) or own(part)]
-        return mixed.get(id(x)) or own(x)
+        if x not in mixed and x.node and _joins_channels(x.node):
+            return [pair for part in x.node.parts for pair in mixed.get(part) or _own(part)]
+        return mixed.get(x) or _own(x)
 
-    def own(x: Value) -> Channels:
-        return [(new.get(id(x), x), channel) for channel in range(x.shape[-1])]
+    def visit(old: Node, inputs: list[Value | None]) -> Sequence[Value]:
+        """Every node is kept for the readers that need it. What none of them needs is pruned."""
+        results = current_builder().copy(old, inputs)
+        if not (node := results[0].node):
+            return results
+        if shuffle := _shuffle(node):
+            source = channels(shuffle[0])
+            mixed[node.out] = [source[channel] for channel in shuffle[1]]
+        elif not any(x in mixed for x in node.inputs):
+            pass
+        elif _joins_channels(node):
+            mixed[node.out] = [pair for part in node.parts for pair in channels(part)]
+        elif node.op is tfl.slice and same_shape(node.size[:-1], node.x.shape[:-1]):
+            if static(node.begin[-1], node.size[-1]) and node.size[-1]:
+                mixed[node.out] = channels(node.x)[node.begin[-1] :][: node.size[-1]]
+        elif node.inputs[0] in mixed and (reader := _read(node, mixed[node.inputs[0]])):
+            if isinstance(reader, Value):
+                return [reader]
+            mixed[node.out] = reader
+        return results
 
-    with Builder() as builder:
-        for node in graph.nodes:
-            builder.origin = node.origin
-            # Every node is kept for the readers that need it. What none of them needs is pruned.
-            results = builder.emit(node.op, [new.get(id(x), x) for x in node.inputs], node.attrs, node.outputs)
-            new.update(zip(map(id, node.outputs), results, strict=True))
-            if shuffle := _shuffle(node):
-                source = channels(shuffle[0])
-                mixed[id(node.out)] = [source[channel] for channel in shuffle[1]]
-            elif not any(id(x) in mixed for x in node.inputs):
-                continue
-            elif _joins_channels(node):
-                mixed[id(node.out)] = [pair for part in node.parts for pair in channels(part)]
-            elif node.op is tfl.slice and same_shape(node.size[:-1], node.x.shape[:-1]):
-                if static(node.begin[-1], node.size[-1]) and node.size[-1]:
-                    mixed[id(node.out)] = channels(node.x)[node.begin[-1] :][: node.size[-1]]
-            elif id(node.inputs[0]) in mixed and (reader := _read(node, mixed[id(node.inputs[0])])):
-                if isinstance(reader, Value):
-                    new[id(node.out)] = reader
-                else:
-                    mixed[id(node.out)] = reader
-    absorbed = replace(graph, nodes=builder.nodes, outputs=[new.get(id(x), x) for x in graph.outputs]).pruned()
-    return absorbed if not any(_shuffle(node) for node in absorbed.nodes) else graph
+    absorbed = transform(graph, visit)
+    return graph if any(map(_shuffle, absorbed.nodes)) else absorbed
+
+
+def _own(x: Value) -> Channels:
+    return [(x, channel) for channel in range(x.shape[-1])]
 
 
 def _joins_channels(node: Node) -> bool:
@@ -75,9 +73,8 @@ def _shuffle(node: Node) -> tuple[Value, list[int]] | None:
     inner = split.shape[kept:]
     if not static(*inner) or not same(numel(inner), node.shape[-1]):
         return None
-    return split.x, np.arange(numel(inner)).reshape(inner).transpose(
-        [a - kept for a in swap.perm[kept:]]
-    ).ravel().tolist()
+    order = np.arange(numel(inner)).reshape(inner).transpose([a - kept for a in swap.perm[kept:]])
+    return split.x, order.ravel().tolist()
 
 
 def _read(node: Node, channels: Channels) -> Value | Channels | None:

@@ -1,16 +1,18 @@
 """Long sums in stages. The kernels add in one float32 running total, which drifts where PyTorch's cascade does not."""
 
+from torch2tfl.ir import Node, Value
+from torch2tfl.ir.sizes import ceil_div, is_one, known, numel, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Node, Value
 from torch2tfl.ops.shaping import reshaped
-from torch2tfl.ops.sizes import ceil_div, is_one, known, numel, static
-from torch2tfl.passes.rewriting import Stage, rewrite
+from torch2tfl.transforms import RuleSet
 
 LONGEST = 2**14  # terms in one total
 ROW = 256
 
+RULES = RuleSet()
 
-@rewrite(tfl.sum, tfl.mean, stage=Stage.DELEGATE)
+
+@RULES.rule(tfl.sum, tfl.mean)
 def in_stages(node: Node) -> Value | None:
     """One axis at a time, and a long axis as rows."""
     x, axes = node.x, [axis for axis in node.axes if not is_one(node.x.shape[axis])]

@@ -1,6 +1,5 @@
-"""Float TFL graph to quantized TFL graph. `stages.py` leads; importing this package loads no torch."""
+"""Float TFL graph to quantized TFL graph. `quantizer.py` has the steps in order, and the modes are in `options.py`."""
 
-from torch2tfl.quantize.options import Quantization
-from torch2tfl.quantize.summary import Summary
-
-__all__ = ["Quantization", "Summary"]
+from torch2tfl.quantize.calibration_data import Samples, per_signature, stored
+from torch2tfl.quantize.quantizer import Host
+from torch2tfl.quantize.signatures import quantize

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch2tfl.ir import SLAB, Constant, Graph, Layout, Node, SlabReader, Value
 from torch2tfl.ops import tfl
-from torch2tfl.ops.declare import Op
-from torch2tfl.ops.graph import SLAB, Constant, Graph, Node, Reader, Value
 from torch2tfl.ops.layers import padded_nchw, window_of
 
 WIDEST_BLOCK = 576  # inputs whose correlations are tracked together; time and memory grow with it
+Readers = dict[Value, list[Node | None]]  # None stands for being an output, or for a reader in another signature
 SMALLEST_TABLE = 16  # a table with shorter rows holds coordinates or the like, not embeddings
 
 
@@ -21,40 +20,32 @@ def weights_of(node: Node) -> Constant | None:
     if node.op is tfl.gather:
         is_table = node.axis == 0 and node.x.ndim == 2 and isinstance(node.x, Constant)
         return node.x if is_table and node.x.dtype == torch.float32 and node.x.shape[1] >= SMALLEST_TABLE else None
-    known = is_layer(node) and all(x is None or isinstance(x, Constant) for x in (node.filter, node.bias))
+    known = node.op.is_layer and all(x is None or isinstance(x, Constant) for x in (node.filter, node.bias))
     return node.filter if known and node.filter.numel() else None
 
 
-def is_layer(node: Node) -> bool:
-    return bool(node.op.integer and node.op.integer.channels is not None)
-
-
-def channel_axis(node: Node) -> int:
-    return (node.op.integer and node.op.integer.channels) or 0
-
-
 def groups_of(node: Node) -> int:
-    return node.x.shape[-1] // (1 if channel_axis(node) else node.filter.shape[-1])
+    return node.x.shape[-1] // (1 if node.op.channel_axis else node.filter.shape[-1])
 
 
 def as_matrix(node: Node, weights: Tensor) -> Tensor:
     """Each input channel's taps are side by side."""
-    return weights.transpose(0, channel_axis(node)).movedim(-1, 1).flatten(1)
+    return weights.transpose(0, node.op.channel_axis).movedim(-1, 1).flatten(1)
 
 
 def as_filter(node: Node, matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
-    like = torch.empty(shape, device="meta").transpose(0, channel_axis(node)).movedim(-1, 1)
-    return matrix.reshape(like.shape).movedim(1, -1).transpose(0, channel_axis(node))
+    like = torch.empty(shape, device="meta").transpose(0, node.op.channel_axis).movedim(-1, 1)
+    return matrix.reshape(like.shape).movedim(1, -1).transpose(0, node.op.channel_axis)
 
 
-def matrix_rows(node: Node, weights: Constant, rows: slice, read: Reader) -> Tensor:
-    box = tuple(rows if axis == channel_axis(node) else slice(0, n) for axis, n in enumerate(weights.shape))
+def matrix_rows(node: Node, weights: Constant, rows: slice, read: SlabReader) -> Tensor:
+    box = tuple(rows if axis == node.op.channel_axis else slice(0, n) for axis, n in enumerate(weights.shape))
     return as_matrix(node, read(weights, box))
 
 
 def row_slabs(node: Node, weights: Constant) -> Iterator[tuple[slice, Tensor]]:
     """The matrix, a few whole rows at a time."""
-    read, count = Reader(), weights.shape[channel_axis(node)]
+    read, count = SlabReader(), weights.shape[node.op.channel_axis]
     step = max(SLAB * count // weights.numel(), 1)
     for start in range(0, count, step):
         rows = slice(start, min(start + step, count))
@@ -67,9 +58,14 @@ def block_width(node: Node) -> int:
     return taps * math.ceil(channels / math.ceil(channels / max(WIDEST_BLOCK // taps, 1)))
 
 
+def has_patches(node: Node) -> bool:
+    """Whether each result is the matrix times one vector of inputs: a row, or a window of an image."""
+    return node.op.is_layer and (node.op.layout is Layout.LAST_AXIS or "dilation" in node.attrs)
+
+
 def patches(node: Node, x: Tensor, most: int) -> Tensor:
     """Some of the vectors that the matrix multiplies: [count, groups, columns]."""
-    if node.op is tfl.fully_connected:
+    if node.op.layout is Layout.LAST_AXIS:
         x = x.reshape(-1, 1, x.shape[-1])
         return x if len(x) <= most else x[torch.randperm(len(x))[:most]]
     (height, width), (down, across) = window_of(node), node.dilation
@@ -86,30 +82,15 @@ def path_of(node: Node) -> str:
     return weights.name.rpartition(".")[0] if weights and "." in weights.name else node.origin.module
 
 
-def graphs_in(graph: Graph) -> Iterator[Graph]:
-    yield graph
-    for node in graph.walk():
-        yield from node.subgraphs().values()
-
-
-def readers_in(graph: Graph) -> dict[int, list[Node | None]]:
-    """For each value, by id. None stands for being an output, or for a reader in another signature."""
-    readers: dict[int, list[Node | None]] = {id(weights): [None] for weights in graph.shared}
-    for inner in graphs_in(graph):
+def readers_in(graph: Graph) -> Readers:
+    readers: Readers = {weights: [None] for weights in graph.shared}
+    for inner in graph.nested():
         for value in inner.outputs:
-            readers.setdefault(id(value), []).append(None)
+            readers.setdefault(value, []).append(None)
         for node in inner.nodes:
             for value in filter(None, node.inputs) if node.op is not tfl.shape else ():
-                readers.setdefault(id(value), []).append(node)
+                readers.setdefault(value, []).append(node)
     return readers
-
-
-def inserted(graph: Graph, op: Op, inputs: list[Any], result: Value, **attrs: Any) -> Value:
-    """Add a node straight after the one that makes its first input."""
-    result.node = Node(op, inputs, op.defaults | attrs, inputs[0].node.origin)
-    result.node.outputs = [result]
-    graph.nodes.insert(graph.nodes.index(inputs[0].node) + 1, result.node)
-    return result
 
 
 def is_rectified(x: Value) -> bool:

@@ -1,11 +1,10 @@
-"""From a matrix of weights to integers and scales."""
+"""The scales of a matrix of weights, and rounding it to the nearest integers."""
 
 import torch
 from torch import Tensor
 
 CHUNK = 2**17  # weights worked on at once, so that the temporaries stay in the cache
 _FIT = (8.6, 8.1, 7.6, 7.2, 6.8)  # where the 4-bit search tries a block's most negative weight
-_BATCH = 48  # columns rounded between updates of all the others
 
 
 def row_peaks(matrix: Tensor) -> Tensor:
@@ -40,37 +39,3 @@ def nearest(matrix: Tensor, scales: Tensor, limits: tuple[int, int]) -> Tensor:
     for rows, steps, out in zip(*(x.split(step) for x in (matrix, scales, result)), strict=True):
         out.copy_((rows.unflatten(1, (steps.shape[1], -1)) / steps[..., None]).round_().clamp_(*limits).flatten(1))
     return result
-
-
-def compensated(matrix: Tensor, scales: Tensor, limits: tuple[int, int], covariance: Tensor, groups: int) -> Tensor:
-    """Round column by column, letting those still to come make up for the error, as far as their inputs correlate.
-
-    This is GPTQ in its LDL form. `covariance` is [groups * blocks, width, width], or has one block that serves for all.
-    """
-    (count, columns), width = matrix.shape, covariance.shape[-1]
-
-    def by_block(x: Tensor, fill: float) -> Tensor:
-        x = torch.nn.functional.pad(x, (0, -columns % width), value=fill)
-        return x.reshape(groups, count // groups, -1, width).permute(0, 2, 3, 1).flatten(0, 1)
-
-    weights, steps = by_block(matrix, 0), by_block(scales.repeat_interleave(columns // scales.shape[1], 1), 1e-20)
-    # The strongest inputs go first, while there are the most others to make up for them.
-    order = covariance.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    each, back = torch.arange(len(order))[:, None], order.flip(1)
-    factor, failed = torch.linalg.cholesky_ex(covariance[each[..., None], back[:, :, None], back[:, None]])
-    if failed.any():
-        return nearest(matrix, scales, limits)
-    feed = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).flip(1, 2).mT.expand(len(weights), -1, -1)
-    each = torch.arange(len(weights))[:, None]
-    weights, steps = weights[each, order], steps[each, order]
-    errors, result = torch.empty_like(weights), torch.empty_like(weights, dtype=torch.int8)
-    for start in range(0, width, _BATCH):
-        batch = slice(start, start + _BATCH)
-        wanted = weights[:, batch].baddbmm(feed[:, batch, :start], errors[:, :start])
-        near, recent = feed[:, batch, batch].contiguous(), torch.zeros_like(wanted)
-        columns_of = (x.split(1, 1) for x in (wanted, near, weights[:, batch], steps[:, batch], recent))
-        for q, share, weight, step, error in zip(*columns_of, strict=True):
-            q.add_(share @ recent).div_(step).round_().clamp_(*limits)
-            torch.addcmul(weight, q, step, value=-1, out=error)
-        errors[:, batch], result[each, order[:, batch]] = recent, wanted.to(torch.int8)
-    return result.unflatten(0, (groups, -1)).permute(0, 3, 1, 2).reshape(count, -1)[:, :columns]

@@ -3,66 +3,59 @@
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch2tfl.errors import ConversionError
+from torch2tfl.ir import SLAB, Box, Constant, Encoding, Graph, Node, SlabReader, Value
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import SLAB, Box, Constant, Encoding, Graph, Node, Reader, Value
-from torch2tfl.quantize import rounding
-from torch2tfl.quantize.layers import (
-    as_filter,
-    as_matrix,
-    block_width,
-    channel_axis,
-    groups_of,
-    is_layer,
-    is_rectified,
-    matrix_rows,
-    path_of,
-    readers_in,
-    row_slabs,
-)
-from torch2tfl.quantize.remembering import remembered
-from torch2tfl.quantize.statistics import Statistics
+from torch2tfl.quantize import gptq, layers, rounding
+from torch2tfl.quantize.calibration import Statistics
+from torch2tfl.quantize.layers import as_filter, as_matrix, groups_of, matrix_rows, row_slabs
+from torch2tfl.quantize.weight_cache import cached
 
+_Covariance = Callable[[], Tensor] | None
 NEIGHBOURS = 0.6  # without data: the assumed correlation of adjacent pixels
 RECTIFIED = 0.3  # and the assumed squared mean of a ReLU's results, beside their variance
 COMPENSATED_SLAB = 8 * SLAB  # each costs a factorisation and a step for every column
 
 
 def encoded(like: Constant, recipe: Callable[[], Tensor], encoding: Encoding) -> Constant:
-    dtype = torch.int8 if encoding.dtype == "int4" else getattr(torch, encoding.dtype)
-    result = Constant(like.shape, dtype, lambda: recipe().to(dtype), 1, like.name)
-    result.encoding = encoding
-    return result
+    return Constant(like.type.encoded(encoding), lambda: recipe().to(encoding.storage), 1, like.name)
+
+
+def scale_of(x: Value) -> Any:
+    """Of a quantized value: a float, a tensor or a constant, as in `Encoding`."""
+    assert x.encoding
+    return x.encoding.scale
 
 
 def decoded(node: Node, weights: Constant) -> Tensor:
     """The matrix that quantized weights stand for."""
-    matrix, scale = as_matrix(node, weights.tensor()), weights.encoding.scale
+    matrix, scale = as_matrix(node, weights.tensor()), scale_of(weights)
     scale = scale.tensor().float() if isinstance(scale, Constant) else torch.as_tensor(scale).view(-1, 1)
     return (matrix.unflatten(1, (scale.shape[1], -1)) * scale[..., None]).flatten(1)
 
 
 class Weights:
-    """Remembers its results, so that tied weights are one tensor, and the budget's search rounds nothing twice."""
+    """Caches its results, so that tied weights are one tensor, and the budget's search rounds nothing twice."""
 
     def __init__(self, graph: Graph, statistics: Statistics | None, block_size: int) -> None:
-        self._statistics, self._block_size, self._readers = statistics, block_size, readers_in(graph)
+        self._statistics, self._block_size, self._readers = statistics, block_size, layers.readers_in(graph)
         self._filters: dict[Hashable, Constant] = {}
         self._biases: dict[Hashable, Value | None] = {}
 
     def filter(self, node: Node, weights: Constant, bits: int, one_scale: bool = False) -> Constant:
-        key = id(weights), channel_axis(node), bits, one_scale
+        key = weights, node.op.channel_axis, bits, one_scale
         if key not in self._filters:
             self._filters[key] = self._quantized(node, weights, bits, one_scale)
         return self._filters[key]
 
     def bias(self, node: Node, filter: Constant) -> Value | None:
         """In float, less what the filter's rounding errors add on average."""
-        if (key := (id(node), id(filter))) not in self._biases:
+        if (key := (node, filter)) not in self._biases:
             bias = node.bias
             if moments := self._statistics and self._statistics.moments_of(node):
                 errors = as_matrix(node, node.filter.tensor()) - decoded(node, filter)
@@ -73,7 +66,7 @@ class Weights:
 
     def _quantized(self, node: Node, weights: Constant, bits: int, one_scale: bool) -> Constant:
         # Making up for errors suits one input, and would harm the other readers of tied weights.
-        alone = is_layer(node) and len(self._readers[id(weights)]) == 1
+        alone = node.op.is_layer and len(self._readers[weights]) == 1
         moments = self._statistics.moments_of(node) if alone and self._statistics else None
         covariance = moments.covariance() if moments else None
         if bits == 4 and covariance is not None:
@@ -81,62 +74,54 @@ class Weights:
             scales = _scales(node, weights, self._block_size, power)
         else:
             block = self._block_size if bits == 4 else None
-            scales = remembered((block, channel_axis(node)), weights, lambda: _scales(node, weights, block, None))
+            scales = cached((block, node.op.channel_axis), weights, lambda: _scales(node, weights, block, None))
         if bits == 4:
             encoding = Encoding("int4", Constant.of(scales, f"{weights.name}.scales"))
         elif one_scale:
             scales = scales.max().expand_as(scales)
             encoding = Encoding("int8", float(scales[0]))
         else:
-            encoding = Encoding("int8", scales.flatten(), axis=channel_axis(node))
-        limits = (-8, 7) if bits == 4 else (-127, 127)
+            encoding = Encoding("int8", scales.flatten(), axis=node.op.channel_axis)
         if covariance is not None:
-            result = _rounded(node, weights, scales, limits, lambda: covariance, None)
-            result = Constant.of(result.tensor(), weights.name)
-        else:
-            assumed = _assumptions(node) if alone else None
-            how = "rounded", bits, self._block_size, one_scale, channel_axis(node), assumed
-            result = _rounded(node, weights, scales, limits, assumed and partial(_assumed_covariance, *assumed), how)
-        result.encoding = encoding
-        return result
+            integers = _rounded(node, weights, scales, encoding, lambda: covariance, None).tensor()
+            return Constant.of(integers, weights.name, encoding=encoding)
+        assumed = _assumptions(node) if alone else None
+        how = "rounded", bits, self._block_size, one_scale, node.op.channel_axis, assumed
+        return _rounded(node, weights, scales, encoding, assumed and partial(_assumed_covariance, *assumed), how)
 
 
 def _scales(node: Node, weights: Constant, block: int | None, power: Tensor | None) -> Tensor:
     """For each row, or for each block of one."""
-    peaks = torch.empty(weights.shape[channel_axis(node)], 1)
+    peaks = torch.empty(weights.shape[node.op.channel_axis], 1)
     blocks = torch.empty(len(peaks), weights.shape[1] // block if block else 0, dtype=torch.float16)
     for rows, matrix in row_slabs(node, weights):
         peaks[rows] = rounding.row_peaks(matrix)
         if block:
             blocks[rows] = rounding.block_scales(matrix, block, power)
     if not peaks.isfinite().all():
-        raise ConversionError(f"the weights of '{path_of(node)}' hold NaN or infinity, and cannot be quantized")
+        raise ConversionError(f"the weights of '{layers.path_of(node)}' hold NaN or infinity, and cannot be quantized")
     return blocks if block else rounding.row_scales(peaks)
 
 
 def _rounded(
-    node: Node,
-    weights: Constant,
-    scales: Tensor,
-    limits: tuple[int, int],
-    covariance: Callable[[], Tensor] | None,
-    how: Hashable,
+    node: Node, weights: Constant, scales: Tensor, encoding: Encoding, covariance: _Covariance, how: Hashable
 ) -> Constant:
     """Rows round independently of each other, so the integers can be had in slabs."""
-    axis, groups = channel_axis(node), groups_of(node) if covariance else 1
+    axis, groups = node.op.channel_axis, groups_of(node) if covariance else 1
+    limits = (-8, 7) if encoding.dtype == "int4" else (-127, 127)
 
-    def part(box: Box, read: Reader) -> Tensor:
+    def part(box: Box, read: SlabReader) -> Tensor:
         rows = box[axis] if groups == 1 else slice(0, len(scales))
         matrix = matrix_rows(node, weights, rows, read)
         if covariance:
-            q = rounding.compensated(matrix, scales[rows].float(), limits, covariance(), groups)
+            q = gptq.compensated(matrix, scales[rows].float(), limits, covariance(), groups)
         else:
             q = rounding.nearest(matrix, scales[rows], limits)
         shape = (*weights.shape[:axis], len(q), *weights.shape[axis + 1 :])
         within = slice(box[axis].start - rows.start, box[axis].stop - rows.start)
         return as_filter(node, q, shape)[(*box[:axis], within, *box[axis + 1 :])]
 
-    result = Constant(weights.shape, torch.int8, None, 1, weights.name)
+    result = Constant(weights.type.encoded(encoding), None, 1, weights.name)
     result.part, result.how = part, None if how is None else (how, [weights])
     least = weights.numel() if axis or groups > 1 else weights.numel() // len(scales)
     result.slab = max(COMPENSATED_SLAB if covariance else SLAB, least)
@@ -145,15 +130,15 @@ def _rounded(
 
 def integer_bias(node: Node, bias: Value | None, filter: Constant, x: Value) -> tuple[Constant, Constant]:
     """The filter and bias of an integer kernel. A channel whose bias would overflow gets coarser weights."""
-    channels, old = filter.shape[channel_axis(node)], torch.as_tensor(filter.encoding.scale)
+    channels, old = filter.shape[node.op.channel_axis], torch.as_tensor(scale_of(filter))
     real = bias if isinstance(bias, Constant) else Constant.of(torch.zeros(channels), "bias")
     wide = x.dtype == torch.int16
-    needed = real.tensor().abs() / (x.encoding.scale * 2 ** (38 if wide else 30))
+    needed = real.tensor().abs() / (scale_of(x) * 2 ** (38 if wide else 30))
     if (needed > old).any():
         new, q = torch.maximum(needed, old), as_matrix(node, filter.tensor())
         q = as_filter(node, (q * (old / new)[:, None]).round(), filter.shape)
-        filter = encoded(filter, lambda: q, Encoding("int8", new, axis=channel_axis(node)))
-    scale = filter.encoding.scale * x.encoding.scale
+        filter = encoded(filter, lambda: q, Encoding("int8", new, axis=node.op.channel_axis))
+    scale = scale_of(filter) * scale_of(x)
     integers = (real.tensor().double() / scale).round()
     if wide and node.op in (tfl.fully_connected, tfl.conv_2d):  # int32 is faster, where no input can overflow it
         sums = as_matrix(node, filter.tensor()).abs().sum(1, dtype=torch.int32)
@@ -163,10 +148,10 @@ def integer_bias(node: Node, bias: Value | None, filter: Constant, x: Value) -> 
 
 def _assumptions(node: Node) -> tuple[tuple[int, ...], bool, int] | None:
     """The window, whether the input is rectified, and the width of a block. None if nothing can be assumed."""
-    window, rectified = node.filter.shape[1:-1], is_rectified(node.x)
-    if node.op is tfl.transpose_conv or not (rectified or math.prod(window) > 1):
+    window, rectified = node.filter.shape[1:-1], layers.is_rectified(node.x)
+    if not layers.has_patches(node) or not (rectified or math.prod(window) > 1):
         return None
-    return window, rectified, block_width(node)
+    return window, rectified, layers.block_width(node)
 
 
 def _assumed_covariance(window: tuple[int, ...], rectified: bool, width: int) -> Tensor:

@@ -15,7 +15,7 @@ from typing import BinaryIO
 import numpy as np
 from flatbuffers.table import Table
 
-from torch2tfl.ops.graph import Constant
+from torch2tfl.ir import Constant
 
 ALIGNMENT = 16
 OVERREAD = 64  # XNNPACK may read a little past the end of a tensor

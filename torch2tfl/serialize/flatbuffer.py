@@ -3,15 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import flatbuffers
 import numpy as np
 import tflite
+from sympy import Symbol
 
-from torch2tfl.ops.dtypes import name_of
-from torch2tfl.ops.graph import Constant, Graph, Origin, Value
-from torch2tfl.ops.sizes import expression, static
+from torch2tfl.ir import Constant, Graph, Origin, Value
+from torch2tfl.ir.dtypes import dtype_name
+from torch2tfl.ir.sizes import expression, static
 from torch2tfl.serialize.buffers import Slot, append_buffers, fits_flatbuffer
 from torch2tfl.serialize.state import setup_of, with_variables
 from torch2tfl.serialize.steps import Step, refuse_overlong, steps_of, with_distinct_outputs
@@ -23,13 +24,15 @@ OUTSIDE = {"buffer_location": b"outside flatbuffers"}
 
 
 @dataclass(frozen=True)
-class Signature:
+class NamedGraph:
+    """A signature's graph, with the names of its inputs and outputs."""
+
     graph: Graph
     inputs: Sequence[str]
     outputs: Sequence[str]
 
 
-def write(file: BinaryIO, signatures: Mapping[str, Signature], metadata: Mapping[str, bytes]) -> list[list[Origin]]:
+def write(file: BinaryIO, signatures: Mapping[str, NamedGraph], metadata: Mapping[str, bytes]) -> list[list[Origin]]:
     """`file` is empty, and open for reading and writing. Returns the origin of each operator of each subgraph."""
     writer = _Writer()
     tables, origins = writer.model(signatures, metadata), [writer.origins[table] for table in writer.subgraphs]
@@ -57,13 +60,11 @@ class _Writer:
         self.setup = Graph([], [], [])  # one for all signatures, as the runtime runs each such graph once
         self.setup_index: int | None = None
 
-    def model(self, signatures: Mapping[str, Signature], metadata: Mapping[str, bytes]) -> bytearray:
+    def model(self, signatures: Mapping[str, NamedGraph], metadata: Mapping[str, bytes]) -> bytearray:
         self.subgraphs = [0] * len(signatures)
         self.setup = setup_of([signature.graph for signature in signatures.values()])
         definitions = [self.signature(i, key, signature) for i, (key, signature) in enumerate(signatures.items())]
-        records = [
-            self.table("Metadata", Name=name, Buffer=self.slot(name, data).index) for name, data in metadata.items()
-        ]
+        records = [self.table("Metadata", Name=key, Buffer=self.slot(key, x).index) for key, x in metadata.items()]
         nothing = self.builder.CreateByteVector(b"")
         for slot in self.slots.values():
             slot.outside = self.outside and isinstance(slot.contents, Constant)
@@ -86,7 +87,7 @@ class _Writer:
         self.builder.Finish(root, file_identifier=b"TFL3")
         return self.builder.Output()
 
-    def signature(self, position: int, key: str, signature: Signature) -> int:
+    def signature(self, position: int, key: str, signature: NamedGraph) -> int:
         graph = with_variables(with_distinct_outputs(signature.graph, may_pass_inputs=False), self.setup)
         boundary = zip((*graph.inputs, *graph.outputs), (*signature.inputs, *signature.outputs), strict=True)
         self.subgraphs[position], index = self.subgraph(graph, key, {id(value): name for value, name in boundary})
@@ -149,8 +150,8 @@ class _Writer:
             fields["BuiltinOptions"] = self.table(kind, **options)
         return self.table("Operator", **fields)
 
-    def tensor(self, value: Value, name: str, examples: Mapping[Any, int], index: Callable[..., int]) -> int:
-        kind = getattr(tflite.TensorType, (value.encoding.dtype if value.encoding else name_of(value.dtype)).upper())
+    def tensor(self, value: Value, name: str, examples: Mapping[Symbol, int], index: Callable[..., int]) -> int:
+        kind = getattr(tflite.TensorType, (value.encoding.dtype if value.encoding else dtype_name(value.dtype)).upper())
         shape = [size if static(size) else max(int(expression(size).xreplace(examples)), 1) for size in value.shape]
         fields = {"Name": name, "Type": kind, "Shape": self.ints(shape), "HasRank": True}
         if not static(*value.shape):
@@ -165,6 +166,7 @@ class _Writer:
 
     def quantization(self, value: Value, index: Callable[..., int]) -> int:
         encoding = value.encoding
+        assert encoding
         if isinstance(encoding.scale, Constant):
             # BlockwiseQuantization, which the schema package lacks: scales, zero points (none) and block size.
             numbers = [index(encoding.scale), -1, value.shape[1] // encoding.scale.shape[1]]
@@ -189,7 +191,7 @@ class _Writer:
     def slot(self, key: Hashable, contents: Constant | bytes) -> Slot:
         return self.slots.setdefault(key, Slot(len(self.slots) + 1, contents))
 
-    def table(self, kind: str, **fields: Any) -> int:
+    def table(self, kind: str, **fields: object) -> int:
         fields = {k: self.builder.CreateString(v) if isinstance(v, str) else v for k, v in fields.items()}
         getattr(tflite, f"{kind}Start")(self.builder)
         for field, value in fields.items():

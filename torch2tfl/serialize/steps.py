@@ -1,18 +1,15 @@
 """A graph as the file has it: attributes that are operands there become tensors, and dynamic sizes are computed."""
 
 import itertools
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from torch2tfl.errors import ConversionError, Unsupported
+from torch2tfl.ir import Builder, Constant, Graph, Node, Value, constant, with_outputs
+from torch2tfl.ir.sizes import Size, expression, static, symbols_in
 from torch2tfl.ops import tfl
-from torch2tfl.ops.arithmetic import scalar
-from torch2tfl.ops.builder import Builder
-from torch2tfl.ops.declare import constant
-from torch2tfl.ops.graph import Constant, Graph, Node, Origin, Value
-from torch2tfl.ops.sizes import expression, static, symbols_in
+from torch2tfl.ops.size_arithmetic import scalar
 
 MOST_ELEMENTS = 2**31
 
@@ -25,24 +22,22 @@ class Step:
 
 def with_distinct_outputs(graph: Graph, may_pass_inputs: bool) -> Graph:
     """Copy each output that is a constant, an input or another output: the runtime wants a tensor of its own."""
-    taken = set() if may_pass_inputs else set(map(id, graph.inputs))
-    nodes, outputs = list(graph.nodes), []
+    taken = set() if may_pass_inputs else set(graph.inputs)
     given = set(symbols_in([value.shape for value in graph.inputs]))
     count = len(graph.outputs) - len(graph.state)
-    for position, value in enumerate(graph.outputs):
-        if position >= count and value is graph.inputs[position - len(graph.outputs)]:  # state that is only read
-            outputs.append(value)
-            continue
+
+    def distinct(position: int, y: Value) -> Value:
+        if position >= count and y is graph.inputs[position - len(graph.outputs)]:  # state that is only read
+            return y
         # A tensor that its kernel sizes while running keeps its memory when empty, and Python then refuses to read it.
-        may_be_empty = not may_pass_inputs and not given.issuperset(symbols_in(value.shape))
-        if isinstance(value, Constant) or id(value) in taken or may_be_empty:
-            copy = (tfl.cast, {"dtype": value.dtype}) if may_be_empty else (tfl.reshape, {"shape": list(value.shape)})
-            nodes.append(Node(copy[0], [value], copy[1], Origin()))
-            value = Value(value.shape, value.dtype, nodes[-1])
-            value.encoding, nodes[-1].outputs = nodes[-1].x.encoding, [value]
-        taken.add(id(value))
-        outputs.append(value)
-    return replace(graph, nodes=nodes, outputs=outputs)
+        if not may_pass_inputs and not given.issuperset(symbols_in(y.shape)):
+            y = tfl.cast(y, dtype=y.dtype, encoding=y.encoding)
+        elif isinstance(y, Constant) or y in taken:
+            y = tfl.reshape(y, shape=list(y.shape))
+        taken.add(y)
+        return y
+
+    return with_outputs(graph, distinct, verbatim=True)
 
 
 def refuse_overlong(step: Step) -> None:
@@ -79,10 +74,10 @@ def steps_of(graph: Graph) -> list[Step]:
 
 
 def _step(node: Node) -> Step:
-    return Step(node, list(map(_tensor, node.op.operands(node))) if node.op.operands else node.inputs)
+    return Step(node, list(map(_tensor, node.op.operands_in_file(node))))
 
 
-def _tensor(operand: Any) -> Value | None:
+def _tensor(operand: Value | Size | list[Size] | None) -> Value | None:
     if operand is None or isinstance(operand, Value):
         return operand
     if not isinstance(operand, list):

@@ -2,16 +2,20 @@
 
 import ast
 import os
+import pkgutil
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch2tfl.errors import ConversionError
+from torch2tfl.errors import WrongUsage
 
-HUBS = ("hf", "timm", "torchvision")
-MODEL_FORMS = "model.py, model.py:Name, package.module:Name, program.pt2, timm:NAME, torchvision:NAME or hf:NAME"
+# Each module in `hubs/` is a library of published models, and its name is their prefix.
+_MODULES = pkgutil.iter_modules([str(Path(__file__).with_name("hubs"))])
+HUBS = sorted((hub.name for hub in _MODULES), key=lambda name: name == "hf")
+MODEL_FORMS = "model.py, model.py:Name, package.module:Name, program.pt2" + "".join(f", {x}:NAME" for x in HUBS[:-1])
+MODEL_FORMS += f" or {HUBS[-1]}:NAME"
 WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 ARRAY_SUFFIXES = (".npy", ".npz")
 
@@ -27,11 +31,8 @@ _DTYPES = {
     "uint8": "byte u8",
     "bool": "boolean",
 }
+Texts = Iterable[str]  # of a flag that may be given several times
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-
-
-class WrongUsage(ConversionError):
-    """The command line is at fault, not the model."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,7 @@ class Arguments:
 
 
 def parse_arguments(
-    model: str,
-    inputs: Iterable[str] = (),
-    dims: Iterable[str] = (),
-    weights: Path | None = None,
-    model_args: Iterable[str] = (),
+    model: str, inputs: Texts = (), dims: Texts = (), weights: Path | None = None, model_args: Texts = ()
 ) -> Arguments:
     given = [parse_input(text) for text in inputs]
     ranges = {name: _parse_dim(name, text) for name, text in _pairs("--dim", dims, "height=224:32..512").items()}

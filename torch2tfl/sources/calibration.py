@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch2tfl.errors import ConversionError
-from torch2tfl.metadata import Axis, Interface
+from torch2tfl.errors import ConversionError, as_refusal
+from torch2tfl.fileformat.metadata import Axis, Interface
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES
 from torch2tfl.sources.arrays import StoredArray, stored_arrays
-from torch2tfl.sources.source import blame
 
 
 @dataclass(frozen=True)
@@ -19,17 +18,17 @@ class FromFunction:
     get_calibration: Callable[[], Any]
 
     def by_signature(self, keys: list[str]) -> Any:
-        with blame("get_calibration() failed"):
+        with as_refusal("get_calibration() failed"):
             data = self.get_calibration()
-        return {key: _blamed(one) for key, one in data.items()} if _is_keyed(data, keys) else _blamed(data)
+        return {key: _refusing(one) for key, one in data.items()} if _is_keyed(data, keys) else _refusing(data)
 
 
 def _is_keyed(data: Any, keys: list[str]) -> bool:
     return isinstance(data, Mapping) and data.keys() == set(keys)
 
 
-def _blamed(data: Any) -> Iterator[Any]:
-    with blame("get_calibration() failed"):
+def _refusing(data: Any) -> Iterator[Any]:
+    with as_refusal("get_calibration() failed"):
         yield from data
 
 

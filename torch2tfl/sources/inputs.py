@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from torch2tfl import nesting
 from torch2tfl.capture import parameter_names
-from torch2tfl.sources.arguments import DimArgument, InputArgument, WrongUsage
+from torch2tfl.errors import WrongUsage
+from torch2tfl.pytorch import pytrees
+from torch2tfl.sources.arguments import DimArgument, InputArgument
 from torch2tfl.sources.arrays import StoredArray, stored_arrays
 from torch2tfl.sources.source import Source
 
@@ -39,9 +40,9 @@ def apply_inputs(source: Source, given: list[InputArgument], dims: dict[str, Dim
     wanted = [request for one in given for request in _requests(one)]
     positional = _positional_names(source.model, max(len(source.args), len(wanted)))
     values = dict(zip(positional, source.args, strict=False)) | source.kwargs
-    leaves, spec = nesting.flatten(values)
-    paths = {at: path for at, path in enumerate(nesting.paths(spec)) if isinstance(leaves[at], Tensor)}
-    places = dict(zip(nesting.input_names(paths.values()), paths, strict=True))
+    leaves, spec = pytrees.flatten(values)
+    paths = {at: path for at, path in enumerate(pytrees.paths(spec)) if isinstance(leaves[at], Tensor)}
+    places = dict(zip(pytrees.input_names(paths.values()), paths, strict=True))
     examples = {name: leaves[at] for name, at in places.items()}
     unfilled = [name for name in positional if name not in values]
     requests = _assign(wanted, [*examples, *unfilled], _parameters(source.model))
@@ -62,7 +63,7 @@ def apply_inputs(source: Source, given: list[InputArgument], dims: dict[str, Dim
 
     for name, at in places.items():
         leaves[at] = made.get(name, leaves[at])
-    values = nesting.unflatten(leaves, spec) | {name: tensor for name, tensor in made.items() if name not in examples}
+    values = pytrees.unflatten(leaves, spec) | {name: tensor for name, tensor in made.items() if name not in examples}
     args = []
     for name in positional:
         if name not in values or name in source.kwargs:

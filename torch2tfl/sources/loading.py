@@ -1,18 +1,18 @@
 """From the command line's arguments to a model with its weights and examples."""
 
+import importlib
 from pathlib import Path
 
 from torch import nn
 
-from torch2tfl.signatures import is_signatures
-from torch2tfl.sources.arguments import Arguments, WrongUsage
-from torch2tfl.sources.huggingface import load_huggingface
+from torch2tfl.capture import is_signatures
+from torch2tfl.errors import WrongUsage
+from torch2tfl.sources.arguments import HUBS, Arguments
 from torch2tfl.sources.inputs import apply_inputs
 from torch2tfl.sources.program import load_program
 from torch2tfl.sources.python import load_python
 from torch2tfl.sources.randomness import RandomDraws, seed
 from torch2tfl.sources.source import Source
-from torch2tfl.sources.vision import load_timm, load_torchvision
 from torch2tfl.sources.weights import load_weights, some
 
 
@@ -34,12 +34,9 @@ def load_source(arguments: Arguments) -> Source:
 def _build(arguments: Arguments) -> Source:
     model, model_args, pretrained = arguments.model, arguments.model_args, arguments.weights is None
     with RandomDraws() as draws:
-        if model.kind == "hf":
-            source = load_huggingface(model.location, model_args, pretrained)
-        elif model.kind == "timm":
-            source = load_timm(model.location, model_args, pretrained)
-        elif model.kind == "torchvision":
-            source = load_torchvision(model.location, model_args)
+        if model.kind in HUBS:
+            hub = importlib.import_module(f"{__package__}.hubs.{model.kind}")
+            source = hub.load(model.location, model_args, pretrained)
         else:
             source = load_python(model, model_args)
     if not isinstance(source.model, nn.Module):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from torch2tfl.errors import ConversionError
-from torch2tfl.sources.arguments import MODEL_FORMS, WEIGHT_SUFFIXES, WrongUsage
-from torch2tfl.sources.source import Source, blame
+from torch2tfl.errors import ConversionError, WrongUsage, as_refusal
+from torch2tfl.sources.arguments import MODEL_FORMS, WEIGHT_SUFFIXES
+from torch2tfl.sources.source import Source
 
 
 def load_program(path: Path) -> Source:
@@ -22,7 +22,7 @@ def load_program(path: Path) -> Source:
         if path.suffix.lower() == ".pt2":
             raise ConversionError(f"{path} is truncated, or was not written by torch.export.save")
         raise WrongUsage(f"{path} is not a kind of model that converts. MODEL is {MODEL_FORMS}.")
-    with blame(f"torch {torch.__version__} cannot load {path}"), path.open("rb") as file:
+    with as_refusal(f"torch {torch.__version__} cannot load {path}"), path.open("rb") as file:
         program = torch.export.load(file)
     args, kwargs = program.example_inputs or ((), {})
     return Source(program, tuple(args), dict(kwargs))

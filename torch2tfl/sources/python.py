@@ -15,12 +15,11 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from torch2tfl.capture import as_source
-from torch2tfl.errors import ConversionError
-from torch2tfl.signatures import as_sources, is_signatures
-from torch2tfl.sources.arguments import ModelArgument, WrongUsage
+from torch2tfl.capture import as_exportable, as_exportables, is_signatures
+from torch2tfl.errors import ConversionError, WrongUsage, as_refusal
+from torch2tfl.sources.arguments import ModelArgument
 from torch2tfl.sources.randomness import seed
-from torch2tfl.sources.source import Source, blame
+from torch2tfl.sources.source import Source
 
 
 def load_python(model: ModelArgument, model_args: dict[str, Any]) -> Source:
@@ -47,7 +46,7 @@ def _import(model: ModelArgument) -> ModuleType:
     # A training script may parse its command line on import, and must not see ours.
     argv, sys.argv = sys.argv, [model.location]
     try:
-        with blame(f"cannot import {model.location}"):
+        with as_refusal(f"cannot import {model.location}"):
             if model.kind == "file":
                 return _import_file(Path(model.location).resolve())
             return importlib.import_module(model.location)
@@ -82,11 +81,8 @@ def _candidates(module: ModuleType) -> list[str]:
     instances = {id(value): name for name, value in names.items() if isinstance(value, nn.Module)}
     # A script's loss function is a module too.
     built = [name for name in instances.values() if type(names[name]).__module__ != nn.modules.loss.__name__]
-    classes = {
-        value: name
-        for name, value in names.items()
-        if inspect.isclass(value) and issubclass(value, nn.Module) and value.__module__ == module.__name__
-    }
+    modules = {x: name for name, x in names.items() if inspect.isclass(x) and issubclass(x, nn.Module)}
+    classes = {x: name for x, name in modules.items() if x.__module__ == module.__name__}
     # A shared activation is no model while a class of the file's own is left.
     substantial = [name for name in built if type(names[name]) in classes or names[name].state_dict()]
     return substantial or list(classes.values()) or built
@@ -97,14 +93,13 @@ def _only_model(module: ModuleType, location: str) -> str:
     if not names:
         raise ConversionError(f"{location} has no get_model(), and no nn.Module class or instance of its own")
     if len(names) > 1:
-        raise WrongUsage(
-            f"{location} holds several models: {', '.join(names)}. Choose one, as in {location}:{names[-1]}"
-        )
+        hint = f"Choose one, as in {location}:{names[-1]}"
+        raise WrongUsage(f"{location} holds several models: {', '.join(names)}. {hint}")
     return names[0]
 
 
 def _construct(build: Any, name: str, model_args: dict[str, Any]) -> Any:
-    with blame(f"{name}() failed"):
+    with as_refusal(f"{name}() failed"):
         signature = inspect.signature(build)
         try:
             signature.bind(**model_args)
@@ -119,7 +114,7 @@ def _construct(build: Any, name: str, model_args: dict[str, Any]) -> Any:
 
 def _unpack(found: Any, name: str) -> Source:
     if isinstance(found, ExportedProgram) or is_signatures(found):
-        as_sources(found)
+        as_exportables(found)
         return Source(found)
     match found if isinstance(found, tuple | list) else (found,):
         case (nn.Module() as model,):
@@ -137,7 +132,7 @@ def _unpack(found: Any, name: str) -> Source:
                 "or a dict of exported programs"
             )
     # What torch.compile and DataParallel wrap has the real parameter names.
-    return Source(as_source(model), args, kwargs)
+    return Source(as_exportable(model), args, kwargs)
 
 
 def _positional(given: Any) -> tuple[Any, ...]:

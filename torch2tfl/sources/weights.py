@@ -10,10 +10,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from torch2tfl.errors import ConversionError
+from torch2tfl.errors import ConversionError, as_refusal
+from torch2tfl.pytorch import HalfWeights
 from torch2tfl.sources.program import refuse_torchscript
-from torch2tfl.sources.source import blame
-from torch2tfl.widening import Widened
 
 KEYS_SHOWN = 8
 CONTAINERS = ("state_dict", "model_state_dict", "model")
@@ -37,7 +36,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
     }
     if lines := [f"  {len(keys)} {fault}: {some(keys)}" for fault, keys in faults.items() if keys]:
         raise ConversionError("\n".join([f"the weights in {path} do not fit {type(model).__name__}", "", *lines]))
-    with blame(f"cannot load the weights in {path}"):
+    with as_refusal(f"cannot load the weights in {path}"):
         model.load_state_dict({key: x for key, x in state.items() if not _adopted(wanted[key], x)}, strict=False)
 
 
@@ -48,7 +47,7 @@ def some(names: Sequence[str], shown: int = KEYS_SHOWN) -> str:
 
 def _adopted(own: Any, given: Any) -> bool:
     """Weights that the model keeps in half precision stay so."""
-    return isinstance(own, Widened) and torch.is_tensor(given) and own.adopt(given)
+    return isinstance(own, HalfWeights) and torch.is_tensor(given) and own.adopt(given)
 
 
 def _bare(key: str) -> str:
@@ -58,7 +57,7 @@ def _bare(key: str) -> str:
 
 def _read(path: Path) -> dict[str, Any]:
     refuse_torchscript(path)
-    with blame(f"cannot read {path} as safetensors or a PyTorch checkpoint"):
+    with as_refusal(f"cannot read {path} as safetensors or a PyTorch checkpoint"):
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
         found = safetensors.torch.load_file(path) if is_safetensors else _unpickle(path)

@@ -2,38 +2,47 @@
 
 from __future__ import annotations
 
+import dataclasses
+import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from torch2tfl.errors import Problem
-from torch2tfl.ops.graph import Graph
-from torch2tfl.targets.limits import Runtime
+from torch2tfl.ir import Graph, Pass
+from torch2tfl.ir.lazy import Tensor
+from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.targets.limits import Consequence, Runtime
 
-if TYPE_CHECKING:
-    from torch import Tensor
+# Warnings about the float graph, from reading it or from running it on some examples.
+Lint = Callable[[Graph, Sequence[Sequence[Tensor]]], list[Problem]]
 
 
 @dataclass(frozen=True)
 class Target:
-    """Rewrites never refuse: what they leave is named when the file is held against `runtimes`."""
+    """Its passes never refuse: what they leave is named when the file is held against `runtimes`."""
 
     runtimes: tuple[Runtime, ...] = ()
-    adapt: Callable[[Graph], Graph] = lambda graph: graph  # the float graph, which fits the builtin kernels
-    finish: Callable[[Graph], Graph] = lambda graph: graph  # after quantization
-    arrange: Callable[[Graph], Graph] = lambda graph: graph  # last of all, once no more nodes are added
-    doubts: Callable[[Graph], list[Problem]] = lambda graph: []  # warnings from reading the adapted graph
-    watch: Callable[[Graph, Sequence[Tensor]], list[Problem]] | None = None  # warnings from running it
+    before_quantization: tuple[Pass, ...] = ()
+    after_quantization: tuple[Pass, ...] = ()
+    before_writing: tuple[Pass, ...] = ()  # these copy or reorder nodes on purpose, which a later rule would undo
+    lints: tuple[Lint, ...] = ()
+    kernels: QuantizedKernels = field(default_factory=QuantizedKernels)
     xnnpack: bool = True  # whether forms that suit XNNPACK are worth having
     in_place: bool = True  # whether the builtin kernels that overwrite their inputs may run the file
-    mixes: bool = True  # whether layers with float activations keep their 8-bit weights
-    int4: bool = True  # whether a file with blocks of 4-bit weights can be loaded without a crash
 
-    def then(self, other: Target) -> Target:
-        """For a file that must suit both. Of `other`, only the runtimes, `adapt` and `finish` count."""
-        return replace(
-            self,
-            runtimes=self.runtimes + other.runtimes,
-            adapt=lambda graph: other.adapt(self.adapt(graph)),
-            finish=lambda graph: other.finish(self.finish(graph)),
-        )
+    @property
+    def devices(self) -> list[Runtime]:
+        """The runtimes that were asked for, beside the builtin kernels that every file must suit."""
+        return [runtime for runtime in self.runtimes if runtime.consequence is not Consequence.UNCONVERTIBLE]
+
+    def __and__(self, other: Target) -> Target:
+        """For a file that must suit both."""
+        pairs = ((getattr(self, one.name), getattr(other, one.name)) for one in dataclasses.fields(self))
+        return Target(*(a + b if isinstance(a, tuple) else a & b for a, b in pairs))  # type: ignore[arg-type]
+
+
+def choose(name: str = "cpu", min_runtime: str | None = None) -> Target:
+    """Every file must suit the builtin kernels too, as those verify it and take what an accelerator leaves."""
+    names = [name] * (name != "cpu") + ["old"] * (min_runtime is not None)
+    cpu, *others = (importlib.import_module(f"{__package__}.{one}.target") for one in ("cpu", *names))
+    return cpu.around([one.TARGET for one in others])

@@ -8,18 +8,12 @@ from torch import Tensor
 
 from torch2tfl.decomps.tracing.symbols import may_be_empty
 from torch2tfl.decomps.tracing.tensor import emit
+from torch2tfl.ir import Op
+from torch2tfl.ir.sizes import Size, broadcast_shapes
 from torch2tfl.ops import tfl
-from torch2tfl.ops.declare import Op
-from torch2tfl.ops.sizes import Size, broadcast_shapes
 
-_ON_IMAGES = (
-    tfl.conv_2d,
-    tfl.depthwise_conv_2d,
-    tfl.transpose_conv,
-    tfl.max_pool_2d,
-    tfl.average_pool_2d,
-    tfl.resize_bilinear,
-)
+_CONVOLUTIONS = (tfl.conv_2d, tfl.depthwise_conv_2d, tfl.transpose_conv)
+_ON_IMAGES = (*_CONVOLUTIONS, tfl.max_pool_2d, tfl.average_pool_2d, tfl.resize_bilinear)
 
 
 def emit_never_empty(op: Op, inputs: list[Any], **attrs: Any) -> Sequence[Tensor]:

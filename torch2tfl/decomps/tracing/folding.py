@@ -10,8 +10,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
 from torch2tfl.decomps.tracing.tensor import Traced, traced, wrap
-from torch2tfl.ops.graph import SLAB, SMALL, Constant, blows_up
-from torch2tfl.ops.parts import elementwise
+from torch2tfl.ir import SLAB, SMALL, Constant, Type, blows_up, elementwise
 
 aten = torch.ops.aten
 
@@ -62,8 +61,7 @@ def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced
 
         plain = real(like)
         value = Constant.derived(
-            plain.shape,
-            plain.dtype,
+            Type(plain.shape, plain.dtype),
             lambda: real(tree_leaves(compute())[position]),
             sources,
             (op, arguments, position),

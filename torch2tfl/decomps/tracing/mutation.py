@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 from torch2tfl.decomps.tracing.tensor import Cell, Traced, View, contents, traced, untraced, value_of
 from torch2tfl.errors import Unsupported
-from torch2tfl.ops.sizes import same
+from torch2tfl.ir.sizes import same
 
 aten = torch.ops.aten
 
@@ -92,9 +92,7 @@ def mutate(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _written(op: OpOverload) -> list[int]:
-    return [
-        i for i, argument in enumerate(op._schema.arguments) if argument.alias_info and argument.alias_info.is_write
-    ]
+    return [i for i, one in enumerate(op._schema.arguments) if one.alias_info and one.alias_info.is_write]
 
 
 def _mutate_others(

@@ -19,8 +19,8 @@ from torch2tfl.decomps.tracing.symbols import Symbols
 from torch2tfl.decomps.tracing.tensor import Traced, narrow_dtype, traced
 from torch2tfl.decomps.tracing.tracer import traits
 from torch2tfl.errors import Unsupported
-from torch2tfl.ops.dtypes import name_of
-from torch2tfl.ops.sizes import expression, is_symbolic, simplified
+from torch2tfl.ir.dtypes import dtype_name
+from torch2tfl.ir.sizes import expression, is_symbolic, simplified
 
 aten = torch.ops.aten
 _DROPOUTS = [op.default for op in (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)]
@@ -88,9 +88,8 @@ class Checker:
         if not is_symbolic(number):
             return number
         value = self._theirs(number.node.expr)
-        return number.node.pytype(
-            value.xreplace(dict.fromkeys(value.free_symbols, 2)) if hasattr(value, "free_symbols") else value
-        )
+        value = value.xreplace(dict.fromkeys(value.free_symbols, 2)) if hasattr(value, "free_symbols") else value
+        return number.node.pytype(value)
 
     def translate(self, size: Any, numbers: Mapping[sympy.Symbol, Any]) -> Any:
         """One of export's sizes, in our symbols."""
@@ -145,5 +144,5 @@ def _share(x: Tensor, nodes: list[fx.Node]) -> bool:
 
 
 def _describe(result: Any) -> str:
-    parts = [f"{name_of(x.dtype)}{list(x.shape)}" if isinstance(x, Tensor) else repr(x) for x in _listed(result)]
+    parts = [f"{dtype_name(x.dtype)}{list(x.shape)}" if isinstance(x, Tensor) else repr(x) for x in _listed(result)]
     return ", ".join(parts)

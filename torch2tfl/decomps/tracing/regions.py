@@ -10,10 +10,9 @@ from torch import Tensor
 from torch2tfl.decomps.operands import as_tensor
 from torch2tfl.decomps.tracing.symbols import SYMBOLS, size_of
 from torch2tfl.decomps.tracing.tensor import emit, narrowed, traced, untraced, value_of, wrap
+from torch2tfl.ir import Builder, Constant, Graph, Value, current_builder, with_inputs
+from torch2tfl.ir.sizes import Size, ceil_div, same, static, symbols_in
 from torch2tfl.ops import tfl
-from torch2tfl.ops.builder import Builder, current_builder, rebuild
-from torch2tfl.ops.graph import Constant, Graph, Node, Value
-from torch2tfl.ops.sizes import Size, ceil_div, same, static, symbols_in
 
 Region = Callable[..., Sequence[Tensor]]
 BLOCK = 32  # WHILE copies all that it carries at every step, so a long scan collects its results a block at a time
@@ -44,9 +43,8 @@ def loop(condition: Callable[..., Tensor], body: Region, carried: Sequence[Tenso
 def repeat(count: Size | Tensor, body: Region, carried: Sequence[Tensor]) -> list[Tensor]:
     """`for step in range(count): carried = body(step, *carried)`, where `step` is an int32 tensor of rank 0."""
     limit, start = (as_tensor(number, torch.int32) for number in (count, 0))
-    return loop(lambda step, *_: step < limit, lambda step, *rest: [step + 1, *body(step, *rest)], [start, *carried])[
-        1:
-    ]
+    results = loop(lambda step, *_: step < limit, lambda step, *rest: [step + 1, *body(step, *rest)], [start, *carried])
+    return results[1:]
 
 
 def scan(
@@ -97,14 +95,11 @@ def _trace(function: Region, like: Sequence[Tensor]) -> Graph:
     # A graph defines every symbol that it may need, so that passes are free to use any size in it.
     shapes = [x.shape for node in builder.nodes for x in (*node.inputs, *node.outputs) if x]
     used = {*symbols_in(shapes), *(symbol for node in builder.nodes for symbol in node.symbols())}
-    imports = [
-        Node(tfl.define, [value], {"size": SYMBOLS.get().numbers[symbol]}, outer.origin)
-        for symbol, value in outer.definitions.items()
-        if symbol in used
-    ]
-    for node in imports:
-        node.outputs = [Value((), node.x.dtype, node)]
-    return Graph(inputs, imports + builder.nodes, outputs, SYMBOLS.get().examples)
+    imports = Builder(origin=outer.origin, verbatim=True)
+    for symbol, value in outer.definitions.items():
+        if symbol in used:
+            imports.emit(tfl.define, [value], {"size": SYMBOLS.get().numbers[symbol]}, [value.type])
+    return Graph(inputs, imports.nodes + builder.nodes, outputs, SYMBOLS.get().examples)
 
 
 def _close(graphs: list[Graph]) -> tuple[list[Graph], list[Value]]:
@@ -118,9 +113,10 @@ def _close(graphs: list[Graph]) -> tuple[list[Graph], list[Value]]:
     outside = list(captured.values())
     with untraced():
         return [
-            rebuild(
+            with_inputs(
                 replace(graph, inputs=graph.inputs + outside),
-                inputs=graph.inputs + [Value(value.shape, value.dtype) for value in outside],
+                graph.inputs + [Value(*value.type) for value in outside],
+                lambda position, x: x,
             )
             for graph in graphs
         ], outside

@@ -11,9 +11,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 
 from torch2tfl.decomps.tracing.tensor import contents, emit, untraced, value_of, wrap
-from torch2tfl.ops import arithmetic, tfl
-from torch2tfl.ops.builder import current_builder
-from torch2tfl.ops.sizes import expression, is_symbolic, known, symbols_in
+from torch2tfl.ir import current_builder
+from torch2tfl.ir.sizes import expression, is_symbolic, known, symbols_in
+from torch2tfl.ops import size_arithmetic, tfl
 
 SYMBOLS: ContextVar["Symbols"] = ContextVar("symbols")
 
@@ -90,4 +90,4 @@ def may_be_empty(size: Any) -> bool:
 
 def symbolic_scalar(number: Any, dtype: torch.dtype) -> Tensor:
     with untraced():
-        return wrap(arithmetic.scalar(number, dtype))
+        return wrap(size_arithmetic.scalar(number, dtype))

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from torch2tfl.errors import Unsupported
+from torch2tfl.ir import Constant, Value, current_builder
+from torch2tfl.ir.dtypes import TENSOR_TYPES, dtype_name
 from torch2tfl.ops import tfl
-from torch2tfl.ops.builder import current_builder
-from torch2tfl.ops.dtypes import TENSOR_TYPES, name_of
-from torch2tfl.ops.graph import Constant, Value
-from torch2tfl.widening import Widened
+from torch2tfl.pytorch import HalfWeights
 
 # Within this context, torch operators compute for real.
 untraced = torch._C._DisableTorchDispatch
@@ -105,7 +104,7 @@ def traced(x: Tensor, name: str = "") -> Traced:
     if x.layout != torch.strided or x.is_quantized or x.is_meta:
         raise Unsupported("Sparse, quantized and meta tensors cannot be stored. Use a plain tensor with values.")
     with untraced():
-        if isinstance(x, Widened):
+        if isinstance(x, HalfWeights):
             return wrap(Constant.of(x.held(), name, x.dtype))
         x = x.detach().cpu()
         return wrap(Constant.of(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x, name), x.is_complex())
@@ -122,9 +121,9 @@ def narrow_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def file_dtype(dtype: torch.dtype) -> torch.dtype:
     dtype = narrow_dtype(dtype)
-    if name_of(dtype) not in TENSOR_TYPES:
+    if dtype_name(dtype) not in TENSOR_TYPES:
         way = "torch.view_as_real" if dtype.is_complex else "int32 or int64"
-        raise Unsupported(f"A file cannot hold {name_of(dtype)} here. Use {way}.")
+        raise Unsupported(f"A file cannot hold {dtype_name(dtype)} here. Use {way}.")
     return dtype
 
 

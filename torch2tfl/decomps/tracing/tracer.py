@@ -19,10 +19,9 @@ from torch2tfl.decomps.tracing import folding, mutation
 from torch2tfl.decomps.tracing.emptiness import emit_never_empty
 from torch2tfl.decomps.tracing.tensor import Traced, narrow_dtype, narrowed, traced, untraced
 from torch2tfl.errors import Unsupported
+from torch2tfl.ir import NAMESPACE, OPS, Constant, Op
+from torch2tfl.ir.sizes import is_symbolic, simplified
 from torch2tfl.ops import tfl
-from torch2tfl.ops.declare import NAMESPACE, OPS, Op
-from torch2tfl.ops.graph import Constant
-from torch2tfl.ops.sizes import is_symbolic, simplified
 
 DEEPEST = 48  # rules within rules
 _NEVER_FOLDED = ("scalar_tensor", "_assert_scalar")  # export asserts that sizes are at least 2, which need not hold
@@ -190,10 +189,6 @@ def _narrow(x: Any) -> Any:
 
 
 def _is_complex(x: Any) -> bool:
-    return (
-        x.cell.is_complex
-        if isinstance(x, Traced)
-        else x.is_complex
-        if isinstance(x, torch.dtype)
-        else type(x) is complex
-    )
+    if isinstance(x, Traced):
+        return x.cell.is_complex
+    return x.is_complex if isinstance(x, torch.dtype) else type(x) is complex

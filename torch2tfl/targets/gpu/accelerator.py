@@ -2,51 +2,47 @@
 
 from collections.abc import Iterator
 
-from torch2tfl.reader import File, Operator, Tensor
+from torch2tfl.fileformat.reader import File, Operator, Tensor
+from torch2tfl.ir import Role
+from torch2tfl.ops.roles import LAYERS, operand
 from torch2tfl.targets.gpu import operands
-from torch2tfl.targets.gpu.operands import (
-    BINARY,
-    COMPARISONS,
-    LAYERS,
-    PADS,
-    REDUCTIONS,
-    SELECTS,
-    UNARY,
-    data_of,
-    given,
-    is_fixed,
-    names,
-    size,
-)
+from torch2tfl.targets.gpu.operands import BINARY, PADS, SELECTS, UNARY, data_of, given, is_fixed, size
+from torch2tfl.targets.kernel_table import UNLIMITED, Kernel, findings, objection, row, table, takes, version_check
 from torch2tfl.targets.limits import Finding
 
-ANY_VERSION = 99
+WRONG_DTYPE = "It does not take {} in this operator. Compute in float instead."
 MISSING = "It has no {}. Move this step out of the model, or let it run on the CPU."
-VERSIONS = (
-    dict.fromkeys(UNARY | BINARY, 2)
-    | dict.fromkeys(REDUCTIONS, ANY_VERSION)
-    | dict.fromkeys(PADS, 5)
-    | dict.fromkeys(SELECTS | {"CUMSUM", "ONE_HOT", "PRELU", "RESHAPE", "TOPK_V2"}, 1)
-    | dict.fromkeys(names("AVERAGE_POOL_2D MAX_POOL_2D QUANTIZE SPACE_TO_DEPTH STRIDED_SLICE"), 2)
-    | dict.fromkeys(names("DEQUANTIZE FLOOR_DIV GELU RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR TRANSPOSE_CONV"), 3)
-    | {"MAXIMUM": 4, "MINIMUM": 4, "SOFTMAX": 4, "ABS": 5, "ADD": 6, "MUL": 8, "SLICE": 8, "TRANSPOSE": 9}
-    | {"CONCATENATION": 6, "CONV_2D": 6, "DEPTHWISE_CONV_2D": 6, "FULLY_CONNECTED": 14, "LSTM": 4}
-    | dict.fromkeys(names("ARG_MAX BATCH_MATMUL BITCAST CAST DEPTH_TO_SPACE DYNAMIC_UPDATE_SLICE"), ANY_VERSION)
-    | dict.fromkeys(names("EMBEDDING_LOOKUP GATHER HARD_SWISH PACK REVERSE_V2 SPLIT SPLIT_V TILE UNPACK"), ANY_VERSION)
-    | dict.fromkeys(("STABLEHLO_CBRT", "STABLEHLO_CLAMP", "STABLEHLO_REMAINDER"), ANY_VERSION)
+_FLOATS, _NUMBERS, _ANY = "fhQU", "fhQUSi", "fhQUSivwgb"
+KERNELS = table(
+    row(UNARY | BINARY, _FLOATS, version=2),
+    row(
+        operands.REDUCTIONS | {"BATCH_MATMUL", "DEPTH_TO_SPACE", "HARD_SWISH", "SPLIT", "SPLIT_V", "UNPACK"},
+        _FLOATS,
+        version=UNLIMITED,
+    ),
+    row("STABLEHLO_CBRT", _FLOATS),
+    row(PADS, _FLOATS, version=5),
+    row(SELECTS | {"CUMSUM", "ONE_HOT", "PRELU", "RESHAPE", "TOPK_V2"}, _FLOATS, version=1),
+    row("AVERAGE_POOL_2D MAX_POOL_2D QUANTIZE SPACE_TO_DEPTH STRIDED_SLICE", _FLOATS, version=2),
+    row("DEQUANTIZE FLOOR_DIV GELU RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR TRANSPOSE_CONV", _FLOATS, version=3),
+    row("LSTM MAXIMUM MINIMUM SOFTMAX", _FLOATS, version=4),
+    row("ADD CONCATENATION CONV_2D DEPTHWISE_CONV_2D", _FLOATS, version=6),
+    row("FULLY_CONNECTED", _FLOATS, version=14),
+    row("ABS", version=5),
+    row("MUL SLICE", version=8),
+    row("TRANSPOSE", version=9),
+    row("ABS ADD DIV FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM MUL NEG REDUCE_MAX REDUCE_MIN REDUCE_PROD", _NUMBERS),
+    row("RIGHT_SHIFT SIGN SUB SUM TILE ARG_MAX ONE_HOT EMBEDDING_LOOKUP", _NUMBERS),
+    row("STABLEHLO_CLAMP STABLEHLO_REMAINDER STABLEHLO_SHIFT_LEFT", _NUMBERS),
+    row("BITCAST CAST CONCATENATION DYNAMIC_UPDATE_SLICE GATHER PACK PAD RESHAPE REVERSE_V2 SLICE", _ANY),
+    row("STRIDED_SLICE TRANSPOSE STABLEHLO_COMPOSITE LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL REDUCE_ANY", _ANY),
+    row(SELECTS | operands.COMPARISONS, _ANY),
 )
-_COMPOSITES = [
-    f"odml.{name}".encode()
-    for name in names("cache_update group_norm rms_norm runtime_bmm scaled_dot_product_attention")
-]
-_ON_ANY_DTYPE = SELECTS | names("BITCAST CAST CONCATENATION DYNAMIC_UPDATE_SLICE GATHER PACK PAD")
-_ON_ANY_DTYPE |= names("RESHAPE REVERSE_V2 SLICE STRIDED_SLICE TRANSPOSE STABLEHLO_COMPOSITE")
-_ON_INTEGERS = names("ABS ADD DIV FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM MUL NEG REDUCE_MAX REDUCE_MIN")
-_ON_INTEGERS |= names("REDUCE_PROD RIGHT_SHIFT SIGN SUB SUM TILE ARG_MAX ONE_HOT EMBEDDING_LOOKUP")
-_ON_INTEGERS |= {"STABLEHLO_CLAMP", "STABLEHLO_REMAINDER", "STABLEHLO_SHIFT_LEFT"}
-_ON_TRUTHS = frozenset({"LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "REDUCE_ALL", "REDUCE_ANY"})
+_ODML = operands.names("cache_update group_norm rms_norm runtime_bmm scaled_dot_product_attention")
+_COMPOSITES = [f"odml.{name}".encode() for name in _ODML]
 _MANY_TENSORS = BINARY | SELECTS | LAYERS | {"BATCH_MATMUL", "CONCATENATION", "DYNAMIC_UPDATE_SLICE", "GATHER", "PACK"}
 _MANY_TENSORS |= {"LSTM", "STABLEHLO_CLAMP", "STABLEHLO_COMPOSITE", "STABLEHLO_REMAINDER"}
+_VERSION = version_check("It takes this operator up to version {most}. Try another dtype or quantization.")
 _STATE = "It has no variables. Pass the state in and out as arguments."
 _WHY_MISSING = dict.fromkeys(("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE"), _STATE) | {
     "WHILE": "It has no loops. Only those with a constant, modest number of steps can be unrolled.",
@@ -57,20 +53,24 @@ _WHY_MISSING = dict.fromkeys(("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "
 
 
 def rejections(file: File) -> Iterator[Finding]:
-    return (Finding(operator, reason) for operator in operands.operators(file) if (reason := rejection(operator)))
+    return findings(operands.operators(file), rejection)
 
 
 def rejection(operator: Operator) -> str | None:
-    composite = operator.name == "STABLEHLO_COMPOSITE" and operator.options.get("Name") in _COMPOSITES
-    versions = {operator.name: ANY_VERSION} if composite else VERSIONS
-    return common_rejection(operator, versions) or _dtypes(operator) or _particular(operator)
+    if operator.name == "STABLEHLO_COMPOSITE" and operator.options.get("Name") not in _COMPOSITES:
+        return absent(operator)
+    return objection(operator, KERNELS, absent, common_limits, _dtypes, _particular)
 
 
-def common_rejection(operator: Operator, versions: dict[str, int]) -> str | None:
+def absent(operator: Operator) -> str:
+    return _WHY_MISSING.get(operator.name, MISSING.format(operator.label))
+
+
+def common_limits(operator: Operator, kernel: Kernel) -> str | None:
     """The limits that the classic delegate has too."""
     name = operator.name
-    if name not in versions or not operands.is_complete(operator):
-        return _WHY_MISSING.get(name, MISSING.format(operator.label))
+    if not operands.is_complete(operator):
+        return absent(operator)
     inputs, result = given(operator), operator.outputs[0]
     tensors = [x for x in inputs if not is_fixed(x)]
     if any(x.ndim > 4 for x in (*inputs, *operator.outputs)):
@@ -85,9 +85,10 @@ def common_rejection(operator: Operator, versions: dict[str, int]) -> str | None
         return "It takes no operator on constants alone. If the model returns a constant, leave that out."
     if name not in _MANY_TENSORS and name != "DEQUANTIZE" and tensors != [data_of(operator)]:
         return "It needs this operator's sizes, positions and other parameters to be constant."
-    if operator.version > versions[name]:
-        return f"It takes this operator up to version {versions[name]}. Try another dtype or quantization."
-    if name in LAYERS and (is_fixed(data_of(operator)) or len(tensors) > 2 or _has_varying_bias(operator)):
+    if reason := _VERSION(operator, kernel):
+        return reason
+    bias = operand(operator, Role.BIAS)
+    if name in LAYERS and (is_fixed(data_of(operator)) or len(tensors) > 2 or (bias and not is_fixed(bias))):
         return "It needs a layer's bias to be constant, and its input not to be."
     if name in PADS and inputs[1].shape not in ((3, 2), (4, 2)):
         return "It pads only tensors of three or four axes."
@@ -105,26 +106,18 @@ def common_rejection(operator: Operator, versions: dict[str, int]) -> str | None
     return None
 
 
-def _has_varying_bias(operator: Operator) -> bool:
-    return not all(map(is_fixed, given(operator)[3 if operator.name == "TRANSPOSE_CONV" else 2 :]))
-
-
 def _steps_back(strides: Tensor) -> bool:
     return strides.constant and bool((strides.array() <= 0).any())
 
 
-def _dtypes(operator: Operator) -> str | None:
-    name, taken = operator.name, {"float32", "float16", "int8", "uint8"}
-    if name in _ON_ANY_DTYPE | COMPARISONS | _ON_TRUTHS:
-        taken |= {"bool", "int16", "int32", "uint16", "uint32", "bfloat16"}
-    elif name in _ON_INTEGERS:
-        taken |= {"int16", "int32"}
+def _dtypes(operator: Operator, kernel: Kernel) -> str | None:
+    """The row's dtypes hold for every tensor that is computed."""
     tensors = [x for x in (*given(operator), operator.outputs[0]) if not is_fixed(x)]
-    wrong = next((x.dtype for x in tensors if x.dtype not in taken), None)
-    return wrong and f"It does not take {wrong} in this operator. Compute in float instead."
+    wrong = next((x.dtype for x in tensors if not takes(kernel.dtypes, x.dtype)), None)
+    return wrong and WRONG_DTYPE.format(wrong)
 
 
-def _particular(operator: Operator) -> str | None:
+def _particular(operator: Operator, kernel: Kernel) -> str | None:
     name, inputs, result = operator.name, given(operator), operator.outputs[0]
     first, second = inputs[0], inputs[min(1, len(inputs) - 1)]
     if any(x.blockwise for x in inputs):

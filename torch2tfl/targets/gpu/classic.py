@@ -2,42 +2,44 @@
 
 from collections.abc import Iterator, Sequence
 
-from torch2tfl.reader import File, Operator
+from torch2tfl.fileformat.reader import File, Operator
 from torch2tfl.targets.gpu import accelerator, operands
 from torch2tfl.targets.gpu.operands import BINARY, COMPARISONS, PADS, SELECTS, UNARY, given, is_fixed, names
+from torch2tfl.targets.kernel_table import Kernel, findings, objection, row, table, takes
 from torch2tfl.targets.limits import Finding
 
 _ABSENT = names("ARG_MAX ATAN2 BITCAST CEIL DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP LOGICAL_NOT LOGICAL_OR")
 _ABSENT |= names("REDUCE_ALL REDUCE_ANY REVERSE_V2 RIGHT_SHIFT ROUND TOPK_V2")
-_LIMITED = dict.fromkeys((UNARY | BINARY | PADS | {"CONCATENATION", "SLICE", "SOFTMAX"}) - {"HARD_SWISH"}, 2)
-_LIMITED |= {"MUL": 3, "FULLY_CONNECTED": 9, "GATHER": 1, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
-VERSIONS = {
-    name: version
-    for name, version in (accelerator.VERSIONS | _LIMITED).items()
-    if name not in _ABSENT and not name.startswith("STABLEHLO")
-}
+KERNELS = table(
+    row((UNARY | BINARY | PADS | {"CONCATENATION", "SLICE", "SOFTMAX"}) - {"HARD_SWISH"}, version=2),
+    row("GATHER", version=1),
+    row("MUL", version=3),
+    row("STRIDED_SLICE TRANSPOSE", version=4),
+    row("FULLY_CONNECTED", version=9),
+    row(accelerator.KERNELS, "fhQU", results="fhQU"),
+    row(SELECTS | {"LOGICAL_AND"}, "fhQUb"),
+    row("GATHER ONE_HOT", "fhQUi"),
+    row(COMPARISONS | {"LOGICAL_AND"}, results=None),
+    base=accelerator.KERNELS,
+)
+KERNELS = {name: one for name, one in KERNELS.items() if name not in _ABSENT and not name.startswith("STABLEHLO")}
 _FLOATS = ("float32", "float16")
-_FURTHER_INPUTS = dict.fromkeys(SELECTS | {"LOGICAL_AND"}, ("bool",)) | dict.fromkeys(("GATHER", "ONE_HOT"), ("int32",))
 _CASTS = {("bool", "float32"), ("bool", "float16"), ("float32", "bool"), ("float16", "bool")}
 _CASTS |= {(source, result) for source in ("float32", "int32") for result in ("float32", "int32")}
 
 
 def rejections(file: File) -> Iterator[Finding]:
     readers = operands.readers(file)
-    for operator in operands.operators(file):
-        reason = accelerator.common_rejection(operator, VERSIONS)
-        if reason := reason or _dtypes(operator) or _particular(operator, readers[operator.outputs[0]]):
-            yield Finding(operator, reason)
+    checks = accelerator.common_limits, _dtypes, lambda one, kernel: _particular(one, readers[one.outputs[0]])
+    return findings(operands.operators(file), lambda one: objection(one, KERNELS, accelerator.absent, *checks))
 
 
-def _dtypes(operator: Operator) -> str | None:
-    name, result, taken = operator.name, operator.outputs[0], (*_FLOATS, "int8", "uint8")
-    inputs = [x.dtype for x in given(operator) if not is_fixed(x)]
-    if name == "CAST":
-        return None if (inputs[0], result.dtype) in _CASTS else f"It cannot cast {inputs[0]} to {result.dtype}."
-    wrong = [dtype for dtype in inputs if dtype not in (*taken, *_FURTHER_INPUTS.get(name, ()))]
-    wrong += [result.dtype] * (result.dtype not in taken and name not in (*COMPARISONS, "LOGICAL_AND"))
-    return f"It does not take {wrong[0]} in this operator. Compute in float instead." if wrong else None
+def _dtypes(operator: Operator, kernel: Kernel) -> str | None:
+    inputs, result = [x.dtype for x in given(operator) if not is_fixed(x)], operator.outputs[0].dtype
+    if operator.name == "CAST":
+        return None if (inputs[0], result) in _CASTS else f"It cannot cast {inputs[0]} to {result}."
+    wrong = [x for x in inputs if not takes(kernel.dtypes, x)] + [result] * (not takes(kernel.results, result))
+    return accelerator.WRONG_DTYPE.format(wrong[0]) if wrong else None
 
 
 def _particular(operator: Operator, readers: Sequence[Operator]) -> str | None:

@@ -6,22 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 from tflite import ActivationFunctionType as Activation
 
-from torch2tfl.reader import File, Operator, Tensor
+from torch2tfl.fileformat.reader import File, Operator, Tensor
+from torch2tfl.ops.roles import LAYERS
 from torch2tfl.targets.gpu import accelerator, operands
-from torch2tfl.targets.gpu.operands import (
-    BINARY,
-    LAYERS,
-    MOVES,
-    PADS,
-    REDUCTIONS,
-    SELECTS,
-    data_of,
-    given,
-    is_fixed,
-    number,
-    size,
-)
-from torch2tfl.targets.gpu.overflow import LARGEST
+from torch2tfl.targets.gpu.constant_overflow import LARGEST
+from torch2tfl.targets.gpu.operands import BINARY, MOVES, SELECTS, data_of, given, is_fixed, number, size
 from torch2tfl.targets.limits import Finding
 
 LANES = 4  # channels are stored, and padded, in fours
@@ -68,7 +57,7 @@ def warnings(file: File) -> Iterator[Finding]:
             masked.add(result)
         if accelerator.rejection(operator):
             continue
-        across = name in REDUCTIONS and _reduces_channels(operator)
+        across = name in operands.REDUCTIONS and _reduces_channels(operator)
         if (name in _PRODUCTS or (across and name in _TOTALS)) and data_of(operator) in spoilt:
             yield Finding(operator, f"It gives NaN here, as a quotient's channels are no multiple of {LANES}.")
         elif across and name == "REDUCE_MAX" and inputs[0] in masked:
@@ -210,7 +199,7 @@ def _along_an_axis(operator: Operator) -> str | None:
         return f"It is wrong along a last axis whose length is no multiple of {LANES}."
     if name in ("DEPTH_TO_SPACE", "SPACE_TO_DEPTH") and x.shape[:1] != (1,):
         return "It gives zeros for a batch of several images."
-    if name in PADS:
+    if name in operands.PADS:
         value = number(inputs[2]) if len(inputs) > 2 else None
         if result.shape[:1] != (1,) and (x.ndim == 3 or x.shape[:1] == (1,)):
             return "It is wrong where it pads the first axis, or a batch with three axes."

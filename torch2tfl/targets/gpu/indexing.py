@@ -4,18 +4,19 @@ import math
 
 import torch
 
+from torch2tfl.ir import Constant, Node, Value
+from torch2tfl.ir.sizes import numel, same, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.declare import constant
-from torch2tfl.ops.graph import Constant, Node, Value
-from torch2tfl.ops.shaping import casted, part, reshaped, resized
-from torch2tfl.ops.sizes import numel, same, static
-from torch2tfl.targets.gpu.forms import FORMS
-from torch2tfl.targets.gpu.rules import joined
+from torch2tfl.ops.shaping import casted, joined, part, reshaped, resized
+from torch2tfl.transforms import RuleSet
+from torch2tfl.transforms.expansions.movement import flat_gather, scatter_by_comparing
 
 LARGEST_SCATTER = 2**22  # updates times positions
 
+RULES = RuleSet()
 
-@FORMS(tfl.gather)
+
+@RULES.rule(tfl.gather)
 def by_a_vector(node: Node) -> Value | None:
     index = node.index
     if isinstance(index, Constant) and index.numel() == 1 and static(node.x.shape[node.axis]):
@@ -27,16 +28,12 @@ def by_a_vector(node: Node) -> Value | None:
     return reshaped(node.again(index=reshaped(casted(index, torch.int32), [numel(index.shape)])), node.out.shape)
 
 
-@FORMS(tfl.gather_nd)
+@RULES.rule(tfl.gather_nd)
 def by_flat_position(node: Node) -> Value | None:
-    depth = node.index.shape[-1]
-    if not static(*node.x.shape[1:depth]):
-        return None
-    rows = reshaped(node.x, (numel(node.x.shape[:depth]), *node.x.shape[depth:]))
-    return reshaped(tfl.gather(rows, _flat(node.index, node.x.shape), axis=0), node.out.shape)
+    return flat_gather(node) if static(*node.x.shape[1 : node.index.shape[-1]]) else None
 
 
-@FORMS(tfl.batch_gather)
+@RULES.rule(tfl.batch_gather)
 def across_the_batch(node: Node) -> Value | None:
     *batch, length = node.x.shape[: node.batch_dims + 1]
     if not static(*batch, length):
@@ -46,26 +43,12 @@ def across_the_batch(node: Node) -> Value | None:
     return tfl.gather(rows, tfl.add(casted(node.index, torch.int32), starts), axis=0)
 
 
-@FORMS(tfl.scatter_nd)
+@RULES.rule(tfl.scatter_nd)
 def by_comparing(node: Node) -> Value | None:
-    """Each position adds up the updates that name it."""
-    depth, count = node.index.shape[-1], numel(node.index.shape[:-1])
-    if not static(count, *node.shape) or count * math.prod(node.shape) > LARGEST_SCATTER:
-        return None
-    positions = Constant.of(torch.arange(math.prod(node.shape[:depth]), dtype=torch.int32).view(1, -1, 1))
-    hits = tfl.equal(reshaped(_flat(node.index, node.shape), (count, 1, 1)), positions)
-    updates = reshaped(node.updates, (count, 1, math.prod(node.shape[depth:])))
-    return reshaped(tfl.sum(tfl.select(hits, updates, 0), axes=[0]), node.shape)
+    return scatter_by_comparing(node, LARGEST_SCATTER) if static(*node.index.shape, *node.shape) else None
 
 
-def _flat(index: Value, shape: list[int]) -> Value:
-    depth = index.shape[-1]
-    steps = constant([math.prod(shape[axis + 1 : depth]) for axis in range(depth)], torch.int32)
-    index = casted(index, torch.int32)
-    return tfl.sum(tfl.mul(index, steps), axes=[index.ndim - 1]) if depth > 1 else index
-
-
-@FORMS(tfl.reverse)
+@RULES.rule(tfl.reverse)
 def reversed_positions(node: Node) -> Value | None:
     """REVERSE_V2 is wrong along the channels, and the classic delegate lacks it."""
     if not static(length := node.x.shape[node.axis]):
@@ -73,7 +56,7 @@ def reversed_positions(node: Node) -> Value | None:
     return tfl.gather(node.x, Constant.of(torch.arange(length - 1, -1, -1, dtype=torch.int32)), axis=node.axis)
 
 
-@FORMS(tfl.dynamic_update_slice)
+@RULES.rule(tfl.dynamic_update_slice)
 def update_by_joining(node: Node) -> Value | None:
     """At a constant position. The steps of an unrolled loop add up to one concatenation."""
     if not isinstance(node.begin, Constant) or not static(*node.x.shape, *node.update.shape):

@@ -5,18 +5,17 @@ from collections.abc import Iterable
 
 import torch
 
+from torch2tfl.ir import OPS, Constant, Graph, Node, Value
+from torch2tfl.ir.sizes import ceil_div, is_one, numel, same_shape, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.builder import rebuild
-from torch2tfl.ops.graph import Constant, Graph, Node, Value
 from torch2tfl.ops.layers import same_padding
-from torch2tfl.ops.shaping import expanded, reshaped, swapped, with_rank
-from torch2tfl.ops.sizes import ceil_div, is_one, numel, same_shape, static
+from torch2tfl.ops.shaping import activated, expanded, joined, pieces, reshaped, swapped, with_rank
 from torch2tfl.targets.gpu.faults import LANES, TEXTURE, WIDEST, assumed_crop
-from torch2tfl.targets.gpu.forms import FORMS
-from torch2tfl.targets.gpu.rules import activated, joined, pieces
+from torch2tfl.transforms import RuleSet
 
 MOST_GROUPS = 64  # that become a convolution each
-_CONVOLUTIONS = (tfl.conv_2d, tfl.depthwise_conv_2d, tfl.transpose_conv)
+
+RULES = RuleSet()
 
 
 def _zeros(count: int) -> Constant:
@@ -27,7 +26,7 @@ def _total(terms: Iterable[Value]) -> Value:
     return functools.reduce(tfl.add, terms)
 
 
-@FORMS(tfl.batch_matmul)
+@RULES.rule(tfl.batch_matmul)
 def plain_product(node: Node) -> Value | None:
     """Two distinct tensors with the same batch, and no flags. The accelerator reads zeros instead of broadcasting."""
     x, y, shape = swapped(node.x) if node.adj_x else node.x, swapped(node.y) if node.adj_y else node.y, node.out.shape
@@ -46,7 +45,7 @@ def plain_product(node: Node) -> Value | None:
     return reshaped(tfl.batch_matmul(*(expanded(z, (*shape[:kept], *z.shape[-2:])) for z in (x, y))), shape)
 
 
-@FORMS(tfl.fully_connected)
+@RULES.rule(tfl.fully_connected)
 def product_of_tensors(node: Node) -> Value | None:
     """With weights that are no constant, FULLY_CONNECTED loses its bias."""
     if isinstance(node.filter, Constant):
@@ -55,7 +54,7 @@ def product_of_tensors(node: Node) -> Value | None:
     return activated(reshaped(tfl.add(product, node.bias) if node.bias else product, node.out.shape), node.activation)
 
 
-@FORMS(tfl.fully_connected, *_CONVOLUTIONS)
+@RULES.rule(*(op for op in OPS.values() if op.is_layer))
 def constant_bias(node: Node) -> Value | None:
     if node.bias is None or isinstance(node.bias, Constant) or not static(*node.bias.shape):
         return None
@@ -63,7 +62,7 @@ def constant_bias(node: Node) -> Value | None:
     return tfl.add(plain, node.bias, activation=node.activation)
 
 
-@FORMS(tfl.conv_2d)
+@RULES.rule(tfl.conv_2d)
 def groups_in_whole_lanes(node: Node) -> Value | None:
     """Other groups give zeros. Neighbouring ones merge, with zeros between their weights, until they fit."""
     (out, _, _, depth), channels = node.filter.shape, node.x.shape[3]
@@ -86,12 +85,10 @@ def with_groups_merged(filter: Constant, groups: int, merged: int) -> Constant:
     def recipe() -> torch.Tensor:
         return torch.where(places[:, None, None, :, None], filter.tensor()[:, :, :, None], 0).flatten(3)
 
-    result = Constant.derived((out, height, width, merged * depth), filter.dtype, recipe, [filter])
-    result.encoding = filter.encoding
-    return result
+    return Constant.derived(filter.type._replace(shape=(out, height, width, merged * depth)), recipe, [filter])
 
 
-@FORMS(tfl.depthwise_conv_2d)
+@RULES.rule(tfl.depthwise_conv_2d)
 def one_filter_for_each_channel(node: Node) -> Value | None:
     """Filters that are no constant cannot share a channel."""
     channels, out = node.x.shape[3], node.out.shape[3]
@@ -100,7 +97,7 @@ def one_filter_for_each_channel(node: Node) -> Value | None:
     return node.again(x=tfl.gather(node.x, Constant.of((torch.arange(out) // (out // channels)).int()), axis=3))
 
 
-@FORMS(tfl.transpose_conv)
+@RULES.rule(tfl.transpose_conv)
 def cropped_afterwards(node: Node) -> Value | None:
     if node.activation != "NONE":
         return activated(node.again(activation="NONE"), node.activation)
@@ -114,7 +111,7 @@ def cropped_afterwards(node: Node) -> Value | None:
     return tfl.slice(node.again(size=whole, padding="VALID"), begin=[0, *crops, 0], size=list(node.out.shape))
 
 
-@FORMS(tfl.fully_connected, tfl.conv_2d, tfl.transpose_conv)
+@RULES.rule(tfl.fully_connected, tfl.conv_2d, tfl.transpose_conv)
 def weights_within_a_texture(node: Node) -> Value | None:
     """Weights that exceed a texture give zeros. It has a column for four results, and a row for four terms."""
     (out, *window, depth), last = node.filter.shape, node.x.ndim - 1
@@ -132,7 +129,7 @@ def weights_within_a_texture(node: Node) -> Value | None:
     return activated(_total(terms), node.activation)
 
 
-@FORMS(tfl.batch_matmul)
+@RULES.rule(tfl.batch_matmul)
 def product_within_a_texture(node: Node) -> Value | None:
     """The right side is the weights, with all its matrices below each other."""
     if not static(*node.y.shape):
@@ -152,12 +149,12 @@ def product_within_a_texture(node: Node) -> Value | None:
 def with_tied_tables_split(graph: Graph) -> Graph:
     """A table that is also a layer's weights is read in the pieces that the layer will have, and so stored once."""
     filters = [node.filter for node in graph.walk() if node.op is tfl.fully_connected]
-    wide = {id(weights) for weights in filters if isinstance(weights, Constant) and weights.shape[0] > WIDEST}
+    wide = {weights for weights in filters if isinstance(weights, Constant) and weights.shape[0] > WIDEST}
 
     def split(node: Node) -> Value | None:
-        if node.op is tfl.fully_connected and id(node.filter) in wide:
+        if node.op is tfl.fully_connected and node.filter in wide:
             return weights_within_a_texture(node)
-        if node.op is not tfl.gather or node.axis or id(node.x) not in wide:
+        if node.op is not tfl.gather or node.axis or node.x not in wide:
             return None
         index = reshaped(node.index, (*node.index.shape, 1))
         first, *others = pieces(node.x, 0, WIDEST)
@@ -168,4 +165,4 @@ def with_tied_tables_split(graph: Graph) -> Graph:
             rows = tfl.select(tfl.less(index, start), rows, tfl.gather(table, within, axis=0))
         return rows
 
-    return rebuild(graph, split) if wide else graph
+    return RuleSet.of(dict.fromkeys((tfl.fully_connected, tfl.gather), split))(graph) if wide else graph

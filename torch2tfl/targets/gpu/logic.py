@@ -1,17 +1,15 @@
 """Logic on zeros and ones in float, as the classic delegate has bool only between a comparison and its one reader."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import torch
 
+from torch2tfl.ir import Graph, Node, Op, Value, constant, current_builder, transform
 from torch2tfl.ops import tfl
-from torch2tfl.ops.builder import rebuild
-from torch2tfl.ops.declare import Op, constant
-from torch2tfl.ops.graph import Graph, Node, Value
 from torch2tfl.ops.shaping import casted
-from torch2tfl.targets.gpu.rules import COMPARISONS
+from torch2tfl.transforms import RuleSet
 
+COMPARISONS = (tfl.equal, tfl.not_equal, tfl.less, tfl.less_equal, tfl.greater, tfl.greater_equal)
 _ARITHMETIC: dict[Op, Callable[..., Value]] = {
     tfl.logical_and: tfl.minimum,
     tfl.logical_or: tfl.maximum,
@@ -35,6 +33,9 @@ def in_floats(graph: Graph) -> Graph:
         numbers[result] = x
         return result
 
+    rules = RuleSet()
+
+    @rules.rule()
     def rewrite(node: Node) -> Value | None:
         if node.op in _ARITHMETIC:
             same = len(node.inputs) == 2 and node.x is node.y
@@ -51,19 +52,20 @@ def in_floats(graph: Graph) -> Graph:
         result = node.again(*(number(x) if position in data else x for position, x in enumerate(node.inputs)))
         return result if node.op in COMPARISONS else truth(result)
 
-    return rebuild(graph, rewrite) if any(node.out.dtype == torch.bool for node in graph.walk()) else graph
+    return rules(graph) if any(node.out.dtype == torch.bool for node in graph.walk()) else graph
 
 
 def with_own_comparisons(graph: Graph) -> Graph:
-    """A comparison for each SELECT. This changes the nodes, and any later sweep would undo it."""
-    tests = {node.out: node for node in graph.nodes if node.op in COMPARISONS}
-    nodes, taken = [], set[Value]()
-    for node in graph.nodes:
-        if node.op is tfl.select and (test := tests.get(node.condition)):
+    """A comparison for each SELECT."""
+    taken = set[Value]()
+
+    def visit(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        builder = current_builder()
+        if node.op is tfl.select and (test := inputs[0].made_by(*COMPARISONS)):
             if test.out in taken:
-                nodes.append(Node(test.op, test.inputs, test.attrs, test.origin))
-                node.inputs[0] = Value(test.out.shape, torch.bool, nodes[-1])
-                nodes[-1].outputs = [node.condition]
+                builder.origin = test.origin
+                inputs[0], builder.origin = test.again(), node.origin
             taken.add(test.out)
-        nodes.append(node)
-    return replace(graph, nodes=nodes)
+        return builder.copy(node, inputs)
+
+    return transform(graph, visit, verbatim=True)

@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
-from torch2tfl.reader import File, Operator, Tensor
+from torch2tfl.fileformat.reader import File, Operator, Tensor
+from torch2tfl.ir import Role
+from torch2tfl.ops.roles import LAYERS, operand
 
 
 def names(text: str) -> frozenset[str]:
@@ -20,13 +22,12 @@ BINARY |= names("MINIMUM MUL POW RIGHT_SHIFT SQUARED_DIFFERENCE SUB STABLEHLO_SH
 REDUCTIONS = names("MEAN SUM REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD")
 PADS = frozenset({"PAD", "PADV2", "MIRROR_PAD"})
 SELECTS = frozenset({"SELECT", "SELECT_V2"})
-LAYERS = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"})
 MOVES = names("BROADCAST_TO CONCATENATION GATHER RESHAPE SLICE STRIDED_SLICE TILE TRANSPOSE")
 
 # How many inputs the rules count on. One, for any other operator.
 _ARITY = dict.fromkeys(BINARY | REDUCTIONS | PADS | LAYERS, 2) | dict.fromkeys(SELECTS, 3)
 _ARITY |= dict.fromkeys(names("BATCH_MATMUL CUMSUM EMBEDDING_LOOKUP GATHER PRELU REVERSE_V2 ARG_MAX SPLIT"), 2)
-_ARITY |= {"DYNAMIC_UPDATE_SLICE": 3, "TRANSPOSE_CONV": 3}
+_ARITY |= {"DYNAMIC_UPDATE_SLICE": 3, "TRANSPOSE_CONV": 3, "FILL": 2, "SCATTER_ND": 2}
 
 
 def operators(file: File) -> Iterator[Operator]:
@@ -67,12 +68,12 @@ def once_a_buffer(test: Callable[[Tensor], bool]) -> Callable[[Tensor], bool]:
     """For a test that reads a constant through, however many operators share it."""
     known: dict[Hashable, bool] = {}
 
-    def remembering(x: Tensor) -> bool:
+    def cached(x: Tensor) -> bool:
         if (key := (x.constant, x.buffer, x.dtype, x.shape, x.sparse)) not in known:
             known[key] = test(x)
         return known[key]
 
-    return remembering
+    return cached
 
 
 def size(x: Tensor) -> int:
@@ -86,5 +87,7 @@ def number(x: Tensor) -> float | None:
 
 
 def data_of(operator: Operator) -> Tensor:
-    """The tensor that the operator works on."""
-    return given(operator)[{"TRANSPOSE_CONV": 2, "SPLIT": 1}.get(operator.name, 0)]
+    """The tensor that a complete operator works on. For a lookup in a table, that is the index."""
+    x = operand(operator, Role.INDEX if operator.name == "EMBEDDING_LOOKUP" else Role.DATA)
+    assert x
+    return x

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from torch2tfl.reader import File, Operator, Tensor
+from torch2tfl.fileformat.reader import File, Operator, Tensor
 from torch2tfl.targets.micro.kernels import KERNELS
-from torch2tfl.targets.micro.planner import Buffer, aligned, planned_bytes
+from torch2tfl.targets.micro.memory_planning import Buffer, aligned, planned_bytes
 
 # Sizes of the runtime's structures.
 _INTERPRETER, _SUBGRAPH, _NODE, _TENSOR, _FULL_TENSOR, _ENCODING, _VARIABLE = 512, 32, 64, 24, 64, 32, 48
@@ -27,7 +27,7 @@ _UNPACK_TWICE = (*_CONVOLUTIONS, *_REDUCTIONS, "CONCATENATION", "TANH")
 def arena_bytes(file: File) -> int:
     operators, tensors = list(file.operators()), [x for graph in file.subgraphs for x in graph.tensors]
     kept = _INTERPRETER + _SUBGRAPH * len(file.subgraphs) + _TENSOR * len(tensors) + _NODE * len(operators)
-    kept += sum(KERNELS[one.name].options + aligned(KERNELS[one.name].record) for one in operators)
+    kept += sum(options + aligned(record) for options, record in (KERNELS[one.name].arena for one in operators))
     kept += sum(_VARIABLE + aligned(size) for size in _variables(operators))
     requests, loading = 0, 0
     for operator in operators:

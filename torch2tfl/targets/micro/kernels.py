@@ -1,108 +1,88 @@
 """The kernels that TFLite Micro has."""
 
 import re
-from dataclasses import dataclass
+
+from torch2tfl.targets.kernel_table import UNLIMITED, Kernel, row, table
 
 HIGHEST_RANK = 6  # its shapes hold no more, and a release build writes past their end
 MOST_PARTS = 10  # of a concatenation
 SOFTMAX_TOTAL = 512  # the int8 kernel aborts where a row's exponentials add up to this
-_DTYPES = dict(zip("fqsiluwb", ("float32", "int8", "int16", "int32", "int64", "uint8", "uint32", "bool"), strict=True))
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """`options` and `record` are the bytes that each use keeps in the arena, on a 64-bit machine."""
-
-    dtypes: tuple[str, ...]  # of the input at the position `data`; empty if it has none, or any will do
-    options: int
-    record: int
-    rank: int
-    data: int
-    constants: tuple[int, ...]  # the positions of inputs that it reads as the file is loaded
-
-
-def _kernels(
-    names: str,
-    dtypes: str,
-    options: int = 0,
-    record: int = 0,
-    rank: int = HIGHEST_RANK,
-    data: int = 0,
-    constants: tuple[int, ...] = (),
-) -> dict[str, Kernel]:
-    kernel = Kernel(tuple(_DTYPES[letter] for letter in dtypes), options, record, rank, data, constants)
-    return dict.fromkeys(names.split(), kernel)
-
-
-KERNELS = {
-    **_kernels("CONV_2D DEPTHWISE_CONV_2D", "fqs", 28, 72),
-    **_kernels("TRANSPOSE_CONV", "fqs", 20, 80, data=2),
-    **_kernels("FULLY_CONNECTED", "fqs", 16, 96),
-    **_kernels("BATCH_MATMUL", "fqs", 4, 32, rank=5),
-    **_kernels("AVERAGE_POOL_2D MAX_POOL_2D", "fqs", 40, 32),
-    **_kernels("L2_POOL_2D", "f", 40),
-    **_kernels("SVDF", "fq", 12, 52),
-    **_kernels("UNIDIRECTIONAL_SEQUENCE_LSTM", "fqs", 16, 760),
-    **_kernels("ADD SUB", "fqsi", 8, 60),
-    **_kernels("MUL", "fqsi", 4, 36),
-    **_kernels("DIV", "fqi", 4, 28),
-    **_kernels("ADD_N", "fq", 0, 40),
-    **_kernels("SQUARED_DIFFERENCE", "fqsi", 0, 112),
-    **_kernels("MAXIMUM MINIMUM", "fqsil"),
-    **_kernels("PRELU", "fqs", 0, 28, rank=4),
-    **_kernels("CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD LOG NEG ROUND SIN SQRT SQUARE", "f"),
-    **_kernels("HARD_SWISH", "fq", 0, 28),
-    **_kernels("ABS RELU RSQRT", "fqs", 0, 28),
-    **_kernels("LEAKY_RELU", "fqs", 4, 24),
-    **_kernels("LOGISTIC RELU6 TANH", "fqs", 0, 16),
-    **_kernels("ELU", "fq", 0, 256),
-    **_kernels("SOFTMAX", "fqs", 4, 80),
-    **_kernels("LOG_SOFTMAX", "fq", 0, 40),
-    **_kernels("L2_NORMALIZATION", "fq", 4, 4, rank=4),
-    **_kernels("EQUAL NOT_EQUAL", "fqilb", 0, 32),
-    **_kernels("GREATER", "fqsil", 0, 32),
-    **_kernels("GREATER_EQUAL LESS LESS_EQUAL", "fqil", 0, 32),
-    **_kernels("LOGICAL_AND LOGICAL_NOT LOGICAL_OR", "b"),
-    **_kernels("SELECT_V2", "fqs", 0, 1, data=1),
-    **_kernels("MEAN SUM", "fqs", 4, 44),
-    **_kernels("REDUCE_MAX REDUCE_MIN", "fq", 4, 44),
-    **_kernels("REDUCE_ALL", "b", 4, 44),
-    **_kernels("ARG_MAX ARG_MIN", "fq", 4),
-    **_kernels("CUMSUM", "fq", 4, 36),
-    **_kernels("CAST", "fqsiwb", 8),
-    **_kernels("QUANTIZE", "fqsiu", 0, 32),
-    **_kernels("DEQUANTIZE", "qsu", 0, 32),
-    **_kernels("RESHAPE", "", 36, rank=64),
-    **_kernels("SQUEEZE", "", 36),
-    **_kernels("EXPAND_DIMS", "fqs", constants=(1,)),
-    **_kernels("TRANSPOSE", "fqs", rank=5, constants=(1,)),
-    **_kernels("SLICE", "fqsib", rank=5),
-    **_kernels("STRIDED_SLICE", "fqsib", 24, 84, rank=4, constants=(1, 2, 3)),
-    **_kernels("CONCATENATION", "fqsilb", 8, 72),
-    **_kernels("PACK", "fqsil", 8),
-    **_kernels("UNPACK", "fqsi", 8),
-    **_kernels("SPLIT", "fqsi", 4, data=1, constants=(0,)),
-    **_kernels("SPLIT_V", "fqsi", 4, constants=(2,)),
-    **_kernels("PAD PADV2", "fqsi", 0, 56, rank=5, constants=(1,)),
-    **_kernels("MIRROR_PAD", "fq", 4, 20),
-    **_kernels("BROADCAST_TO", "", rank=5, constants=(1,)),
-    **_kernels("BROADCAST_ARGS", "il"),
-    **_kernels("REVERSE_V2", "fqsilub"),
-    **_kernels("DEPTH_TO_SPACE SPACE_TO_DEPTH", "fq", 4, 20),
-    **_kernels("BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND", "fq", 0, 4, rank=4),
-    **_kernels("RESIZE_BILINEAR", "fq", 4, constants=(1,)),
-    **_kernels("RESIZE_NEAREST_NEIGHBOR", "fqs", 4, constants=(1,)),
-    **_kernels("GATHER", "fq", 8, 28),
-    **_kernels("GATHER_ND", "fq", 0, 28),
-    **_kernels("EMBEDDING_LOOKUP", "fq", 0, 44, data=1),
-    **_kernels("DYNAMIC_UPDATE_SLICE", "fqsi"),
-    **_kernels("FILL", "fqi", data=1, constants=(0,)),
-    **_kernels("ZEROS_LIKE", "fqil"),
-    **_kernels("SHAPE", "", 4),
-    **_kernels("CALL_ONCE IF WHILE", "", 8, 8, rank=64),
-    **_kernels("VAR_HANDLE", "", 16, 4),
-    **_kernels("ASSIGN_VARIABLE READ_VARIABLE", "", 0, 4, rank=64),
-}
+# The arena's bytes are those of a 64-bit machine.
+KERNELS = table(
+    row("CONV_2D DEPTHWISE_CONV_2D", "fQS", arena=(28, 72)),
+    row("TRANSPOSE_CONV", "fQS", arena=(20, 80)),
+    row("FULLY_CONNECTED", "fQS", arena=(16, 96)),
+    row("BATCH_MATMUL", "fQS", arena=(4, 32), rank=5),
+    row("AVERAGE_POOL_2D MAX_POOL_2D", "fQS", arena=(40, 32)),
+    row("L2_POOL_2D", "f", arena=(40, 0)),
+    row("SVDF", "fQ", arena=(12, 52)),
+    row("UNIDIRECTIONAL_SEQUENCE_LSTM", "fQS", arena=(16, 760)),
+    row("ADD SUB", "fQSi", arena=(8, 60)),
+    row("MUL", "fQSi", arena=(4, 36)),
+    row("DIV", "fQi", arena=(4, 28)),
+    row("ADD_N", "fQ", arena=(0, 40)),
+    row("SQUARED_DIFFERENCE", "fQSi", arena=(0, 112)),
+    row("MAXIMUM MINIMUM", "fQSil"),
+    row("PRELU", "fQS", arena=(0, 28), rank=4),
+    row("CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD LOG NEG ROUND SIN SQRT SQUARE", "f"),
+    row("HARD_SWISH", "fQ", arena=(0, 28)),
+    row("ABS RELU RSQRT", "fQS", arena=(0, 28)),
+    row("LEAKY_RELU", "fQS", arena=(4, 24)),
+    row("LOGISTIC RELU6 TANH", "fQS", arena=(0, 16)),
+    row("ELU", "fQ", arena=(0, 256)),
+    row("SOFTMAX", "fQS", arena=(4, 80)),
+    row("LOG_SOFTMAX", "fQ", arena=(0, 40)),
+    row("L2_NORMALIZATION", "fQ", arena=(4, 4), rank=4),
+    row("EQUAL NOT_EQUAL", "fQilb", arena=(0, 32)),
+    row("GREATER", "fQSil", arena=(0, 32)),
+    row("GREATER_EQUAL LESS LESS_EQUAL", "fQil", arena=(0, 32)),
+    row("LOGICAL_AND LOGICAL_NOT LOGICAL_OR", "b"),
+    row("SELECT_V2", "fQS", arena=(0, 1)),
+    row("MEAN SUM", "fQS", arena=(4, 44)),
+    row("REDUCE_MAX REDUCE_MIN", "fQ", arena=(4, 44)),
+    row("REDUCE_ALL", "b", arena=(4, 44)),
+    row("ARG_MAX ARG_MIN", "fQ", arena=(4, 0)),
+    row("CUMSUM", "fQ", arena=(4, 36)),
+    row("CAST", "fQSiwb", arena=(8, 0)),
+    row("QUANTIZE", "fQSiU", arena=(0, 32)),
+    row("DEQUANTIZE", "QSU", arena=(0, 32)),
+    row("RESHAPE", arena=(36, 0), rank=UNLIMITED),
+    row("SQUEEZE", arena=(36, 0)),
+    row("EXPAND_DIMS", "fQS", constants=(1,)),
+    row("TRANSPOSE", "fQS", rank=5, constants=(1,)),
+    row("SLICE", "fQSib", rank=5),
+    row("STRIDED_SLICE", "fQSib", arena=(24, 84), rank=4, constants=(1, 2, 3)),
+    row("CONCATENATION", "fQSilb", arena=(8, 72)),
+    row("PACK", "fQSil", arena=(8, 0)),
+    row("UNPACK", "fQSi", arena=(8, 0)),
+    row("SPLIT", "fQSi", arena=(4, 0), constants=(0,)),
+    row("SPLIT_V", "fQSi", arena=(4, 0), constants=(2,)),
+    row("PAD PADV2", "fQSi", arena=(0, 56), rank=5, constants=(1,)),
+    row("MIRROR_PAD", "fQ", arena=(4, 20)),
+    row("BROADCAST_TO", rank=5, constants=(1,)),
+    row("BROADCAST_ARGS", "il"),
+    row("REVERSE_V2", "fQSilUb"),
+    row("DEPTH_TO_SPACE SPACE_TO_DEPTH", "fQ", arena=(4, 20)),
+    row("BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND", "fQ", arena=(0, 4), rank=4),
+    row("RESIZE_BILINEAR", "fQ", arena=(4, 0), constants=(1,)),
+    row("RESIZE_NEAREST_NEIGHBOR", "fQS", arena=(4, 0), constants=(1,)),
+    row("GATHER", "fQ", arena=(8, 28)),
+    row("GATHER_ND", "fQ", arena=(0, 28)),
+    row("EMBEDDING_LOOKUP", "fQ", arena=(0, 44)),
+    row("DYNAMIC_UPDATE_SLICE", "fQSi"),
+    row("FILL", "fQi", constants=(0,)),
+    row("ZEROS_LIKE", "fQil"),
+    row("SHAPE", arena=(4, 0)),
+    row("CALL_ONCE IF WHILE", arena=(8, 8), rank=UNLIMITED),
+    row("VAR_HANDLE", arena=(16, 4)),
+    row("ASSIGN_VARIABLE READ_VARIABLE", arena=(0, 4), rank=UNLIMITED),
+    row("CAST", results="fQSiw"),
+    row("ARG_MAX ARG_MIN", results="i"),
+    row("GATHER GATHER_ND PAD PADV2 STRIDED_SLICE TRANSPOSE MEAN SUM CUMSUM", int32=(1,)),
+    default=Kernel(rank=HIGHEST_RANK),
+)
 # Custom operators that come with it. Their memory depends on options that only their own kernels can read.
 OWN_CUSTOM = re.compile("Signal[A-Z].*|CIRCULAR_BUFFER|TFLite_Detection_PostProcess|TFLM_DECODE|ethos-u")
 _SPELLINGS = {"2D": "2D", "LSTM": "LSTM", "MATMUL": "MatMul", "CUMSUM": "CumSum", "PADV2": "PadV2"}

@@ -1,26 +1,31 @@
 """What TFLite Micro refuses, and what it takes but computes wrongly."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
-from torch2tfl import metadata
-from torch2tfl.reader import File, Operator, Tensor
-from torch2tfl.targets.limits import Finding, Needs, Role, Runtime
+from torch2tfl.fileformat import metadata
+from torch2tfl.fileformat.reader import File, Operator, Tensor
+from torch2tfl.ir import Role
+from torch2tfl.ops.roles import LAYERS, operand
+from torch2tfl.results import Needs
+from torch2tfl.targets.kernel_table import Kernel, findings, not_int32, objection, rank_check, untaken
+from torch2tfl.targets.limits import Consequence, Finding, Runtime
 from torch2tfl.targets.micro.arena import arena_bytes
 from torch2tfl.targets.micro.kernels import KERNELS, MOST_PARTS, OWN_CUSTOM, SOFTMAX_TOTAL, registration
 
-_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
+_LAYERS = (*LAYERS, "BATCH_MATMUL")
 _RESCALING = (
     *("ADD", "ADD_N", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "CUMSUM", "MEAN", "SUM", "ABS", "RSQRT", "PRELU"),
     *("RELU", "RELU6", "LEAKY_RELU", "ELU", "HARD_SWISH", "LOGISTIC", "TANH", "SOFTMAX", "LOG_SOFTMAX", *_LAYERS),
 )
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
-_RESULTS = {"CAST": ("float32", "int8", "int16", "int32", "uint32"), "ARG_MAX": ("int32",), "ARG_MIN": ("int32",)}
 _LARGEST = 2**31 - 1  # bytes: the planner counts in int
 _ELSEWHERE = "Move this step out of the model, or compute it another way."
 _IN_FLOAT = "Keep this layer float, with --layers PATTERN=float."
 _UNCHECKED = "What follows from such a size is checked once it is static."
+_RANK = rank_check("TFLite Micro's {name} takes at most {most} axes, and this has {rank}. Flatten some first.")
 _INT64 = (
     "TFLite Micro does not compute in int64. A conversion for it narrows int64 to int32, "
     "unless a constant does not fit: keep the model's integers within 32 bits."
@@ -39,12 +44,8 @@ def rejections(file: File) -> Iterator[Finding]:
             f"TFLite Micro has no kernels for float activations with smaller weights, as the modes fp16, dynamic-int8 "
             f"and dynamic-int4 have them ({count} operator{'s' * (count != 1)}). Use int8, int16x8 or no quantization.",
         )
-    for operator in _apart_from_sizes(file) if dynamic else file.operators():
-        if operator.name == "CUSTOM":
-            if not OWN_CUSTOM.fullmatch(operator.custom_code):
-                yield Finding(operator, "TFLite Micro has no such custom operator. Register a kernel of your own.")
-        elif not _has_compressed_weights(operator) and (reason := _obstacle(operator) or _fault(operator)):
-            yield Finding(operator, reason)
+    operators = itertools.filterfalse(_has_compressed_weights, _apart_from_sizes(file) if dynamic else file.operators())
+    yield from findings(operators, lambda one: objection(one, KERNELS, _absent, _dtype, _RANK, _obstacle, _fault))
 
 
 def warnings(file: File) -> Iterator[Finding]:
@@ -92,27 +93,28 @@ def _has_compressed_weights(operator: Operator) -> bool:
         return bool(first and (first.dtype in ("float16", "int4") or _has_several_scales(first)))
     if operator.name == "EMBEDDING_LOOKUP":
         return bool(second and (second.dtype in ("float16", "int4") or _has_several_scales(second)))
-    x = operator.input(KERNELS[operator.name].data) if operator.name in (*_LAYERS, "SVDF") else None
+    x = operand(operator) if operator.name in (*_LAYERS, "SVDF") else None
     return bool(x and second and x.dtype == "float32" and second.dtype != "float32")
 
 
-def _obstacle(operator: Operator) -> str | None:
+def _absent(operator: Operator) -> str | None:
+    if operator.name != "CUSTOM":
+        return f"TFLite Micro has no {operator.name}. {_ELSEWHERE}"
+    known = OWN_CUSTOM.fullmatch(operator.custom_code)
+    return None if known else "TFLite Micro has no such custom operator. Register a kernel of your own."
+
+
+def _dtype(operator: Operator, kernel: Kernel) -> str | None:
+    x, wrong = operand(operator), [one.dtype for one in (untaken(operator, kernel), not_int32(operator, kernel)) if one]
+    if not wrong or "int64" in wrong:
+        return _INT64 if wrong else None
+    return f"TFLite Micro's {operator.name} has no {wrong[0]} kernel. {_IN_FLOAT if x and x.quantized else _ELSEWHERE}"
+
+
+def _obstacle(operator: Operator, kernel: Kernel) -> str | None:
     """Why the kernel would refuse, or crash."""
-    name, tensors = operator.name, list(filter(None, (*operator.inputs, *operator.outputs)))
-    if (kernel := KERNELS.get(name)) is None:
-        return f"TFLite Micro has no {name}. {_ELSEWHERE}"
-    x = operator.input(kernel.data)
-    wrong = [x.dtype] if x and kernel.dtypes and x.dtype not in kernel.dtypes else []
-    wrong += [y.dtype for y in operator.outputs if y.dtype not in _RESULTS.get(name, (y.dtype,))]
-    if name in ("GATHER", "GATHER_ND", "PAD", "PADV2", "STRIDED_SLICE", "TRANSPOSE", "MEAN", "SUM", "CUMSUM"):
-        wrong += [index.dtype for index in operator.inputs[1:2] if index and index.dtype != "int32"]
-    if "int64" in wrong:
-        return _INT64
-    if wrong:
-        return f"TFLite Micro's {name} has no {wrong[0]} kernel. {_IN_FLOAT if x and x.quantized else _ELSEWHERE}"
-    if (rank := max((tensor.ndim for tensor in tensors), default=0)) > kernel.rank:
-        return f"TFLite Micro's {name} takes at most {kernel.rank} axes, and this has {rank}. Flatten some first."
-    if any(operand and not operand.constant for operand in (operator.input(i) for i in kernel.constants)):
+    name, x, tensors = operator.name, operand(operator), list(filter(None, (*operator.inputs, *operator.outputs)))
+    if any(one and not one.constant for one in map(operator.input, kernel.constants)):
         return f"TFLite Micro's {name} needs its sizes and axes as constants. Compute them before the model runs."
     if any(tensor.dtype != "string" and tensor.nbytes > _LARGEST for tensor in tensors):
         return "TFLite Micro takes no tensor of 2 GB or more. Use smaller inputs."
@@ -132,13 +134,13 @@ def _obstacle(operator: Operator) -> str | None:
     return None
 
 
-def _fault(operator: Operator) -> str | None:
+def _fault(operator: Operator, kernel: Kernel) -> str | None:
     """Why the kernel would give wrong numbers, without an error."""
-    name, x = operator.name, operator.input(KERNELS[operator.name].data)
+    name, x = operator.name, operand(operator)
     if not x or not operator.outputs:
         return None
     y, activation = operator.outputs[0], operator.options.get("FusedActivationFunction", 0)
-    bias = operator.input(3 if name == "TRANSPOSE_CONV" else 2)
+    bias = operand(operator, Role.BIAS)
     if name == "ADD" and x.dtype == "int32" and activation:
         return "TFLite Micro ignores an activation that is fused into an int32 ADD. Apply it separately."
     if name in ("DEPTHWISE_CONV_2D", "TRANSPOSE_CONV") and x.dtype == "int16" and bias and bias.dtype == "int32":
@@ -164,4 +166,4 @@ def _encoded_alike(x: Tensor, y: Tensor) -> bool:
     return np.array_equal(x.scales, y.scales) and np.array_equal(x.zero_points, y.zero_points)
 
 
-MICRO = Runtime("micro", "TFLite Micro", Role.REQUIRED, rejections, warnings, needs)
+MICRO = Runtime("micro", "TFLite Micro", Consequence.REFUSAL, rejections, warnings, needs)

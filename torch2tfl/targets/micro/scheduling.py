@@ -3,16 +3,19 @@
 import itertools
 import math
 from dataclasses import replace
+from typing import Any
 
+from torch2tfl.ir import Constant, Graph, Node, Value
+from torch2tfl.ir.sizes import static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.graph import Constant, Graph, Node, Value
-from torch2tfl.ops.sizes import static
-from torch2tfl.targets.micro.planner import Buffer, aligned, planned_bytes
+from torch2tfl.targets.micro.memory_planning import Buffer, aligned, planned_bytes
 
 WINDOW = 512  # operators that are ordered together
 EFFORT = 100_000  # partial orders that are kept, over all steps
 WIDEST = 512  # and at any one step
 CHOICES = 12  # of the operators that could run next, the earliest are tried
+# For a set of nodes that have run: the peak so far, the live bytes, those that can run next, and a linked list of them.
+_State = tuple[int, int, int, Any]
 
 
 def schedule(graph: Graph) -> Graph:
@@ -114,10 +117,9 @@ def _search(
     takes = [sum(map(_size, node.outputs)) + _scratch(node) for node in nodes]
     holds = [sum(_size(y) for y in node.outputs if y in readers or y in lasting) for node in nodes]
     frees = [[(readers[x], _size(x)) for x in _reads(node) if x not in lasting] for node in nodes]
-    # For each set: the peak so far, the live bytes, the nodes that can run next, and the order as a linked list.
-    states: dict[int, tuple] = {0: (floor, live, sum(1 << i for i, mask in enumerate(needs) if not mask), None)}
+    states: dict[int, _State] = {0: (floor, live, sum(1 << i for i, mask in enumerate(needs) if not mask), None)}
     for _ in nodes:
-        reached: dict[int, tuple] = {}
+        reached: dict[int, _State] = {}
         for done, (peak, live, ready, path) in states.items():
             moves = []
             for i in _bits(ready, CHOICES):

@@ -1,51 +1,46 @@
 """What TensorFlow Lite 2.14 cannot load, aborts on, or computes wrongly without a word."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tflite import Padding
 
-from torch2tfl.reader import File, Operator, Tensor
-from torch2tfl.targets.limits import Finding, Role, Runtime
+from torch2tfl.fileformat.reader import File, Operator, Tensor
+from torch2tfl.ops.roles import LAYERS, operand
+from torch2tfl.targets import kernel_table
+from torch2tfl.targets.kernel_table import Kernel, findings, not_int32, objection, rank_check, takes, untaken
+from torch2tfl.targets.limits import Consequence, Finding, Runtime
 from torch2tfl.targets.old import kernels
 
-_WEIGHTS = {"FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"}
+_WEIGHTS = LAYERS | {"BATCH_MATMUL", "EMBEDDING_LOOKUP"}
 _AGAIN = "Convert the model with --min-runtime 2.14."
+_VERSION = kernel_table.version_check("2.14 has {name} up to version {most}, and this is version {version}. " + _AGAIN)
+_RANK = rank_check("2.14's {name} takes at most {most} axes, and this has {rank}. Flatten some of them first.")
+_RESIZING = "With XNNPACK, 2.14 may fail to resize an input after a call, if a loop or branch has a dynamic size."
+_TRIED = "fhilbQUS"  # the dtypes that the table speaks of
 
 
 def _rejections(file: File) -> Iterator[Finding]:
-    for operator in file.operators():
-        reasons = (rule(operator) for rule in (_absent, _weights, _dtype, _operands, _delegated, _rank, _version))
-        if reason := next(filter(None, reasons), None):
-            yield Finding(operator, reason)
+    checks = _weights, _dtype, _operands, _delegated, _rank, _VERSION
+    return findings(file.operators(), lambda operator: objection(operator, kernels.KERNELS, _absent, *checks))
 
 
 def _warnings(file: File) -> Iterator[Finding]:
     for operator in file.operators():
         if operator.name in ("IF", "WHILE") and any(x and x.dynamic for x in operator.inputs):
-            yield Finding(
-                operator,
-                "With XNNPACK, 2.14 may fail to resize an input after a call, if a loop or branch has a dynamic size. "
-                "Make an interpreter for each size.",
-            )
+            yield Finding(operator, f"{_RESIZING} Make an interpreter for each size.")
 
 
 def _absent(operator: Operator) -> str | None:
-    if operator.name in kernels.VERSIONS or operator.custom_code in kernels.CUSTOM:
+    if operator.custom_code in kernels.CUSTOM:
         return None
     if operator.name == "CUSTOM":
         return "This is no builtin operator: the app must register a kernel for it."
     return f"2.14 has no {operator.name}. Compute this step another way, or outside the model."
 
 
-def _version(operator: Operator) -> str | None:
-    newest = kernels.VERSIONS.get(operator.name, 1)
-    if operator.version <= newest:
-        return None
-    return f"2.14 has {operator.name} up to version {newest}, and this is version {operator.version}. {_AGAIN}"
-
-
-def _weights(operator: Operator) -> str | None:
-    name, x, weights = operator.name, operator.input(2 * (operator.name == "TRANSPOSE_CONV")), operator.input(1)
+def _weights(operator: Operator, kernel: Kernel) -> str | None:
+    name, x, weights = operator.name, operand(operator), operator.input(1)
     if name not in _WEIGHTS or not (x and weights and operator.outputs):
         return None
     hybrid, by_channel = operator.outputs[0].dtype == "float32" and weights.quantized, weights.scales.size > 1
@@ -67,24 +62,20 @@ def _weights(operator: Operator) -> str | None:
     return None
 
 
-def _dtype(operator: Operator) -> str | None:
-    name, x = operator.name, operator.input(kernels.DATA.get(operator.name, 0))
+def _dtype(operator: Operator, kernel: Kernel) -> str | None:
+    name, x = operator.name, operand(operator)
     if x and name == "QUANTIZE" and x.dtype in ("int8", "uint8") and any(y.dtype == "int16" for y in operator.outputs):
         return f"2.14 cannot QUANTIZE from {x.dtype} to int16. {_AGAIN}"
-    if not x or name not in kernels.DTYPES or x.dtype not in kernels.LETTERS:
-        return None
-    letter, taken = kernels.LETTERS[x.dtype], kernels.DTYPES[name]
-    if letter.upper() in taken or (letter in taken and (x.quantized or letter not in "qus")):
+    if not (x := untaken(operator, kernel)) or not takes(_TRIED, x.dtype):
         return None
     if x.quantized:
         return f"2.14 has no {x.dtype} kernel for {name}. Leave this layer in float, or do without integer-only."
     return f"2.14's {name} does not take {x.dtype}. Cast to float32 or int32 first."
 
 
-def _operands(operator: Operator) -> str | None:
+def _operands(operator: Operator, kernel: Kernel) -> str | None:
     name = operator.name
-    operand = operator.input(kernels.INT32_OPERAND[name]) if name in kernels.INT32_OPERAND else None
-    if operand and operand.dtype != "int32":
+    if not_int32(operator, kernel):
         return f"2.14's {name} takes its positions only as int32. {_AGAIN}"
     if name == "REVERSE_V2" and (axes := operator.input(1)) and any(size > 1 for size in axes.shape):
         return f"2.14's REVERSE_V2 ignores all axes but the first. {_AGAIN}"
@@ -93,7 +84,7 @@ def _operands(operator: Operator) -> str | None:
     return None
 
 
-def _delegated(operator: Operator) -> str | None:
+def _delegated(operator: Operator, kernel: Kernel) -> str | None:
     """What XNNPACK, which is on by default, takes and gets wrong."""
     x, y = operator.input(0), operator.input(1)
     if not (x and y):
@@ -117,15 +108,14 @@ def _ends_early(operator: Operator, x: Tensor, filter: Tensor) -> bool:
     return False
 
 
-def _rank(operator: Operator) -> str | None:
+def _rank(operator: Operator, kernel: Kernel) -> str | None:
     name, inputs = operator.name, list(filter(None, operator.inputs))
     rank = max((x.ndim for x in inputs), default=0)
-    limit = kernels.RANKS.get(name, rank)
     if name == "SOFTMAX" and any(x.dtype == "int16" for x in inputs):
-        limit = kernels.INT16_SOFTMAX_RANK
-    if rank > limit:
-        return f"2.14's {name} takes at most {limit} axes, and this has {rank}. Flatten some of them first."
-    limit = kernels.BROADCAST_RANKS.get(name, rank)
+        kernel = replace(kernel, rank=kernels.INT16_SOFTMAX_RANK)
+    if reason := _RANK(operator, kernel):
+        return reason
+    limit = kernel.broadcast_rank
     if name == "SQUARED_DIFFERENCE" and any(x.dtype == "int8" for x in inputs):
         limit = kernels.INT8_SQUARED_DIFFERENCE_RANK
     if rank <= limit or len({x.shape for x in inputs}) == 1:
@@ -136,4 +126,4 @@ def _rank(operator: Operator) -> str | None:
     return f"2.14 aborts when {name} broadcasts over more than {limit} axes. Flatten some of them first."
 
 
-OLD = Runtime("cpu-2.14", "TensorFlow Lite 2.14", Role.REQUIRED, _rejections, _warnings)
+OLD = Runtime("cpu-2.14", "TensorFlow Lite 2.14", Consequence.REFUSAL, _rejections, _warnings)

@@ -1,0 +1,178 @@
+"""Causal language models, from a folder to a file that generates."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import torch
+import transformers
+from click.testing import CliRunner
+
+from support import runtimes
+from support.language_models import tiny, tokenizer
+from support.model_files import NET, folder, write  # noqa: F401
+from torch2tfl.cli import main
+from torch2tfl.fileformat.reader import read_file
+from torch2tfl.generation.decoding import Decoder
+from torch2tfl.model import file_of
+
+WINDOW = ("--context", 40, "--prefill", 12)
+SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.2] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+LONG = {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}
+CLIENT = """
+import json, sys, litert_lm
+with litert_lm.Engine(sys.argv[1], cache_dir=":nocache") as engine:
+    greedy = litert_lm.SamplerConfig(top_k=1)
+    with engine.create_conversation(max_output_tokens=12, sampler_config=greedy) as chat:
+        answers = [chat.send_message(text) for text in sys.argv[2:]]
+    texts = ["".join(part["text"] for part in answer["content"]) for answer in answers]
+    print(json.dumps({"answers": texts, "stops": engine.eos_token_ids}))
+"""
+
+
+def run(*words, status=0):
+    result = CliRunner().invoke(main, [*map(str, words), "--json"], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout)
+
+
+def saved(model, *others):
+    for part in (model, *others):
+        part.save_pretrained("model")
+    return "hf:./model"
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        ("qwen3", {}),
+        ("gemma2", SLIDING),
+        ("gemma3_text", SLIDING),
+        ("phi3", LONG),
+        ("gpt2", {}),
+        ("bloom", {}),
+    ],
+)
+def test_the_file_generates_what_transformers_does(kind, changes):
+    model = tiny(kind, **changes)
+    generation = run("convert", saved(model), "out.tflite", *WINDOW)["verification"]["generation"]
+    assert generation["prompt_lengths"] == [17, 25] and generation["steps"] == 40 and generation["agreement"] == 1
+    # Against one plain call, with no cache. The last prefill is padded, and would reach past the end of the context.
+    tokens = torch.randint(3, 80, (40,)).tolist()
+    decoder = Decoder(file_of("out.tflite"))
+    decoder.read(tokens[:39])
+    want = model(torch.tensor([tokens]), use_cache=False).logits[0, -1]
+    torch.testing.assert_close(decoder.logits_after(tokens[39]), want, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("gemma3_text", SLIDING), ("gpt2", {})])
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_a_cpu_reads_only_the_filled_part_of_a_long_cache(kind, changes, target, folder):  # noqa: F811
+    name = saved(tiny(kind, **changes, max_position_embeddings=1024))
+    # The first prompt's answer crosses a step of 128 tokens, and the context is no multiple of that.
+    result = run("convert", name, "out.tflite", "--context", 600, "--prefill", 70, "--target", target)
+    assert result["verification"]["generation"]["agreement"] == 1
+    softmaxes = [op for op in read_file(folder / "out.tflite").operators() if op.name == "SOFTMAX"]
+    assert {bool(op.inputs[0].dynamic) for op in softmaxes} == {target == "cpu"}
+
+
+def test_the_layout_of_the_file(folder):  # noqa: F811
+    model = tiny(tie_word_embeddings=True, hidden_size=256, intermediate_size=512, initializer_range=0.05)
+    result = run("convert", saved(model.bfloat16()), "out.tflite", *WINDOW, "--quantize", "dynamic-int8")
+    assert result["bytes"] < 1.15 * model.num_parameters()
+    assert 0 < result["verification"]["generation"]["kl_divergence"] < 0.01 and not result["notices"]
+    caches = {f"kv_cache_{kind}_{layer}" for kind in "kv" for layer in (0, 1)}
+    file = read_file(folder / "out.tflite")
+    for key, count, extra in (("prefill_12", 12, set()), ("decode", 1, {"logits"})):
+        signature = file.signatures[key]
+        plain = {name: (x.dtype, x.shape) for name, x in signature.inputs.items() if name not in caches}
+        assert plain == {
+            "tokens": ("int32", (1, count)),
+            "input_pos": ("int32", (count,)),
+            "mask": ("float32", (1, 1, count, 40)),
+        }
+        assert signature.outputs.keys() == caches | extra
+        # Only the updates make a tensor of a cache's shape, or larger by the size of a group.
+        operators = file.subgraphs[signature.subgraph].operators
+        made = [op for op in operators if {40, 16} <= set(op.outputs[0].shape)]
+        assert {op.name for op in made} == {"DYNAMIC_UPDATE_SLICE"}
+        assert {(op.inputs[0], op.outputs[0]) for op in made} == {
+            (signature.inputs[name], signature.outputs[name]) for name in caches
+        }
+
+
+@pytest.mark.parametrize("options", [(), ("--quantize", "dynamic-int8")])
+def test_verify_tells_another_model(options):
+    run("convert", saved(tiny()), "out.tflite", *WINDOW, "--no-verify", *options)
+    assert run("verify", "hf:./model", "out.tflite")["ok"]
+    assert run("verify", saved(tiny()), "out.tflite", status=1)["verification"]["generation"]["agreement"] < 0.5
+
+
+def test_the_summary_and_the_page(folder):  # noqa: F811
+    words = ["convert", saved(tiny(num_hidden_layers=9)), "out.tflite", *map(str, WINDOW), "--report", "page.html"]
+    text = CliRunner().invoke(main, words, catch_exceptions=False).stdout
+    assert text.count("kv_cache_k_0 to kv_cache_k_8 (9)") == 4 and "kv_cache_k_1" not in text
+    assert all("100.0% agree with transformers" in one for one in (text, (folder / "page.html").read_text()))
+
+
+def test_verify_tells_a_wrong_window():
+    model = tiny("gemma3_text", **SLIDING)
+    run("convert", saved(model), "out.tflite", *WINDOW, "--no-verify")
+    model.config.sliding_window = 7
+    assert "logits differ" in run("verify", saved(model), "out.tflite", status=1)["verification"]["failures"][0]
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: tiny("mamba"), WINDOW, "recurrent"),
+        (lambda: tiny("gpt_neo", attention_types=[[["global", "local"], 1]]), WINDOW, "static key-value cache"),
+        (lambda: tiny().model, WINDOW, "no causal language model"),
+        (
+            lambda: transformers.T5Model(transformers.T5Config(vocab_size=9, d_model=8, d_ff=8)),
+            WINDOW,
+            "has an encoder",
+        ),
+        (tiny, ("--context", 300), "has positions for 256 tokens"),
+        (lambda: tiny("phi3", **LONG), ("--context", 65), "rotated anew beyond 64"),
+        (tiny, ("--context", 40, "--prefill", 40), "shorter than the context"),
+    ],
+)
+def test_refusals(make, options, message):
+    name = saved(make())
+    assert message in run("convert", name, "out.tflite", *options, status=1)["error"]["message"]
+    assert os.listdir() == ["model"]
+
+
+def test_what_a_bundle_cannot_be_made_from():
+    assert "tokenizer" in run("convert", saved(tiny()), "out.litertlm", status=1)["error"]["message"]
+    assert "no model of transformers" in run("convert", write(NET), "out.litertlm", status=1)["error"]["message"]
+    wrong = run("convert", "hf:./model", "out.litertlm", "--quantize", "int8", status=2)
+    assert "without data" in wrong["error"]["message"]
+
+
+def test_a_bundle_is_verified_as_it_is():
+    run("convert", saved(tiny(), tokenizer()), "out.litertlm", *WINDOW, "--no-verify")
+    assert run("verify", "hf:./model", "out.litertlm")["verification"]["generation"]["agreement"] == 1
+    os.truncate("out.litertlm", 40_000)
+    assert "out.litertlm" in run("verify", "hf:./model", "out.litertlm", status=1)["error"]["message"]
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("gemma3_text", SLIDING)])
+@pytest.mark.parametrize(("context", "repeats"), [(96, 1), (600, 6)])
+def test_the_real_client_chats_as_transformers_does(kind, changes, context, repeats):
+    model = tiny(kind, **changes, tie_word_embeddings=False, max_position_embeddings=1024)
+    python, words = runtimes.program("lm"), tokenizer()
+    with torch.no_grad():
+        model.lm_head.weight[:7] = 0  # so that it writes plain text, and never stops
+    assert not run("convert", saved(model, words), "out.litertlm", "--context", context, "--prefill", 8)["notices"]
+    question = " what is the time, please? " * repeats
+    client = subprocess.run([python, "-c", CLIENT, "out.litertlm", question], capture_output=True, text=True)
+    assert client.returncode == 0, client.stderr
+    prompt = words.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True).input_ids
+    tokens = model.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :]
+    want = "".join(words.convert_ids_to_tokens(tokens)).replace("▁", " ")
+    assert json.loads(client.stdout) == {"answers": [want], "stops": [[2], [3]]}

@@ -1,0 +1,1 @@
+"""What the tests share: converting and comparing, made-up models and files, and the real runtimes."""

@@ -1,0 +1,63 @@
+"""Failures of torch.export and of the model itself, in the user's terms."""
+
+import dataclasses
+import re
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch2tfl.errors import ConversionError, Problem
+from torch2tfl.ir.dtypes import dtype_name
+from torch2tfl.pytorch import locate
+
+_VALUE_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
+
+_BRANCH_HINT = """\
+A graph cannot hold a Python `if`, loop or `int()` on a tensor's value. Use torch.cond or torch.where for a branch,
+and torch.while_loop for a loop. If the condition always holds, say so ahead of this line with torch._check."""
+
+
+def refusal(summary: str, place: Problem, hint: str) -> ConversionError:
+    return ConversionError(summary, [dataclasses.replace(place, hint=hint)])
+
+
+def depends_on_values(error: BaseException) -> bool:
+    return type(error).__name__ in _VALUE_DEPENDENT or "Could not guard on data-dependent" in str(error)
+
+
+def export_failure(error: Exception, module: torch.nn.Module, name: str) -> ConversionError:
+    place, message = _place(error, module), str(error)
+    locals_ = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
+    if any(type(value) is torch.nn.utils.rnn.PackedSequence for value in locals_):
+        hint = "Run the layer on the padded batch, and mask its outputs or pick each sequence's last step."
+        return refusal(f"{name} uses a packed sequence, which torch.export cannot capture", place, hint)
+    if depends_on_values(error):
+        return refusal(f"{name} decides in Python on a tensor's value", place, _BRANCH_HINT)
+    if unknown := re.search(r"Found <class '(?:.*\.)?(\w+)'> in output", message):
+        hint = "Return tensors, in tuples, lists or dicts, or register the class: torch.export.register_dataclass."
+        if "Cache" in unknown[1]:
+            hint = "Pass use_cache=False, or set it in the model's config, so that it returns only tensors."
+        return refusal(f"{name} returns a value of type {unknown[1]}, which a file cannot hold", place, hint)
+    if ".numpy()" in message:
+        hint = "Only PyTorch operators are captured. Write this step with them, or move it out of the model."
+        return refusal(f"{name} hands a tensor to NumPy", place, hint)
+    return refusal(f"torch.export cannot capture {name}", place, gist(error))
+
+
+def rejection(error: Exception, module: torch.nn.Module, name: str, inputs: Sequence[Any]) -> ConversionError:
+    """The model raised when it was simply called."""
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    shapes = ", ".join(f"{dtype_name(x.dtype)}{list(x.shape)}" for x in tensors)
+    return refusal(f"{name} fails in PyTorch on the example input ({shapes})", _place(error, module), gist(error))
+
+
+def gist(error: BaseException) -> str:
+    paragraph = str(error).strip().split("\n\n")[0]
+    return f"{type(error).__name__}: " + "\n".join(line[:300] for line in paragraph.splitlines()[:6])
+
+
+def _place(error: BaseException, module: torch.nn.Module) -> Problem:
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return locate(frames, {id(submodule): path for path, submodule in module.named_modules()})

@@ -1,0 +1,157 @@
+"""The flags that the commands share, and the records of options that they fill."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click import Choice, option
+
+from torch2tfl import options as records
+from torch2tfl.errors import ConversionError, WrongUsage
+from torch2tfl.options import MODES, LanguageOptions, Options, Quantization, VerifyOptions
+from torch2tfl.sources.arguments import HUBS, Arguments, parse_arguments
+
+MODEL_HELP = f"""\b
+MODEL is one of these. Loading it runs its code.
+  model.py             with get_model(), or just one module class or instance
+  model.py:Name        a class, instance or function in a file
+  package.module:Name  the same, in an importable module
+  program.pt2          saved by torch.export.save
+  {", ".join(f"{hub}:NAME" for hub in HUBS)}
+
+Exit status: 0 fine, 1 cannot convert or does not match, 2 wrong usage."""
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda command: functools.reduce(lambda inner, decorator: decorator(inner), reversed(decorators), command)
+
+
+model_options = _options(
+    option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="An example input, such as 1,3,224,224, or a .npy or .npz file. Once for each input. "
+        "A name makes a size dynamic: image=batch,3,height,width.",
+    ),
+    option(
+        "--dim",
+        "dims",
+        multiple=True,
+        metavar="NAME=EXAMPLE:MIN..MAX",
+        help="The example value of a dynamic size, its range, or both: height=224:32..512.",
+    ),
+    option("--weights", type=FILE, help="A safetensors file or PyTorch checkpoint to load."),
+    option("--model-arg", "model_args", multiple=True, metavar="KEY=VALUE", help="An argument for the constructor."),
+)
+verify_options = _options(
+    option("--trials", default=VerifyOptions.trials, show_default=True, help="How many fresh inputs to try."),
+    option("--seed", default=VerifyOptions.seed, show_default=True, help="The seed of those inputs."),
+    option("--rtol", type=float, help="Relative tolerance, in place of the scaled default."),
+    option("--atol", type=float, help="Absolute tolerance, in place of the scaled default."),
+)
+calibration_option = option(
+    "--calibration",
+    type=click.Path(exists=True, path_type=Path),
+    help="Real inputs, as an .npz file or a folder of them, in place of the model file's get_calibration().",
+)
+quantize_options = _options(
+    option("--quantize", type=Choice(list(MODES)), help="int8 and int16x8 need calibration data."),
+    calibration_option,
+    option("--min-snr", type=float, metavar="DB", help="An error budget: sensitive layers keep more precision."),
+    option(
+        "--layers",
+        multiple=True,
+        metavar="PATTERN=MODE",
+        help="Another mode, or float, for the modules that a glob matches: 'head=float'. The last match wins.",
+    ),
+    option("--boundary", type=Choice(list(records.BOUNDARIES)), help="The dtype of float inputs and outputs."),
+    option("--block-size", type=int, help="How many 4-bit weights share a scale.  [default: 32]"),
+    option("--integer-only", is_flag=True, default=None, help="Refuse to leave any operator in float."),
+)
+output_options = _options(
+    option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output."),
+    option("--verbose", "-v", is_flag=True, help="Show details, and a failure's traceback."),
+)
+target_options = _options(
+    option(
+        "--target", type=Choice(records.TARGETS, False), default="cpu", show_default=True, help="Where it will run."
+    ),
+    option("--min-runtime", metavar="VERSION", help="The oldest TensorFlow Lite that must run it, such as 2.14."),
+    option("--channels-last", is_flag=True, help="Expose image inputs and outputs as NHWC."),
+)
+language_options = _options(
+    option(
+        "--context",
+        type=click.IntRange(2, 2**20),
+        metavar="TOKENS",
+        help=f"Convert a causal language model, with a cache of this length.  [default: {records.CONTEXT}]",
+    ),
+    option(
+        "--prefill",
+        type=click.IntRange(1, 2**14),
+        metavar="TOKENS",
+        help=f"The same, and how much of a prompt one call reads.  [default: {records.PREFILL}]",
+    ),
+)
+report_option = option(
+    "--report", "page", metavar="PAGE.html", type=click.Path(readable=False), help="Write a page on each layer too."
+)
+
+
+def take_settings(options: dict[str, Any]) -> VerifyOptions:
+    try:
+        return VerifyOptions(**_take(options, VerifyOptions))
+    except ConversionError as error:
+        raise WrongUsage(f"--{str(error).replace('_', '-', 1)}") from None
+
+
+def _take_quantization(options: dict[str, Any]) -> Quantization | None:
+    mode = options.pop("quantize")
+    given = {name: value for name, value in _take(options, Quantization).items() if value not in (None, ())}
+    if mode is None:
+        if given:
+            raise WrongUsage(f"--{next(iter(given)).replace('_', '-')} has no effect without --quantize")
+        return None
+    if wrong := [text for text in given.get("layers", ()) if "=" not in text]:
+        raise WrongUsage(f"--layers takes PATTERN=MODE, such as 'head=float', not '{wrong[0]}'")
+    given["layers"] = dict(text.rsplit("=", 1) for text in given.get("layers", ()))
+    try:
+        return Quantization(mode, **given)
+    except ConversionError as error:
+        raise WrongUsage(str(error)) from None
+
+
+def take_options(given: dict[str, Any], out: str = "") -> Options:
+    """A flag fills the field of its own name. `calibration` is still a path."""
+    given = dict(given)
+    given["quantize"] = quantization = _take_quantization(given)
+    language = LanguageOptions(given.pop("context"), given.pop("prefill"), out.lower().endswith(records.BUNDLE_SUFFIX))
+    if given["calibration"] and not quantization:
+        raise WrongUsage("--calibration has no effect without --quantize")
+    if language != LanguageOptions():
+        given["language"] = language
+        if quantization and (
+            given["calibration"] or quantization.min_snr or any(m.integer for m in quantization.modes)
+        ):
+            raise WrongUsage("a language model is quantized without data: use fp16, dynamic-int8 or dynamic-int4")
+        if given["channels_last"] or given["inputs"]:
+            raise WrongUsage("a language model's inputs follow from --context and --prefill, and hold no image")
+    try:
+        return Options(**_take(given, Options))
+    except ConversionError as error:
+        raise WrongUsage(f"--min-runtime: {error}") from None
+
+
+def take_arguments(given: dict[str, Any]) -> Arguments:
+    return parse_arguments(**_take(dict(given), Arguments))
+
+
+def _take(given: dict[str, Any], record: type) -> dict[str, Any]:
+    return {one.name: given.pop(one.name) for one in dataclasses.fields(record) if one.name in given}

@@ -1,0 +1,37 @@
+"""The paths that a command writes to, checked before the work starts."""
+
+import os
+from pathlib import Path
+
+from torch2tfl.errors import WrongUsage
+from torch2tfl.sources.arguments import ARRAY_SUFFIXES, WEIGHT_SUFFIXES
+
+
+def output_path(text: str, sources: list[Path], example: str = "model.tflite") -> Path:
+    path = Path(text)
+    target = Path(os.path.realpath(path))
+    folder = target.parent
+    if path.is_dir() or text.endswith(("/", os.sep)):
+        raise WrongUsage(f"the output {path} is a folder. Name a file, such as {path / example}")
+    if path.exists() and not path.is_file():
+        raise WrongUsage(f"the output {text} is not a regular file")
+    for source in sources:
+        if path.exists() and path.samefile(source):
+            raise WrongUsage(f"the output {text} would overwrite {source}, which the conversion reads")
+    # The suffix guards the files that no argument names: a model's neighbours, and weights that it loads itself.
+    if target.suffix.lower() in (".py", ".pt2", *WEIGHT_SUFFIXES, *ARRAY_SUFFIXES):
+        kind = Path(example).suffix
+        raise WrongUsage(f"the output {text} is a {target.suffix} file, like a model or its data. Name a {kind} file.")
+    if not folder.is_dir():
+        raise WrongUsage(f"cannot write {text}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK):
+        raise WrongUsage(f"cannot write {text}: the folder {folder} is not writable")
+    return path
+
+
+def page_path(text: str | None, model: Path, sources: list[Path]) -> Path | None:
+    if text is None:
+        return None
+    if Path(text).suffix.lower() not in (".html", ".htm") or os.path.realpath(text) == os.path.realpath(model):
+        raise WrongUsage(f"--report takes the name of a page of its own, such as report.html, not '{text}'")
+    return output_path(text, sources, "report.html")

@@ -1,0 +1,102 @@
+"""Verifying a language model: its greedy tokens against those of transformers' `generate`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from torch2tfl.errors import ConversionError, as_refusal
+from torch2tfl.generation.decoding import Decoder
+from torch2tfl.options import VerifyOptions
+from torch2tfl.pytorch import in_eval_mode, replace_tensors
+from torch2tfl.results import Generation, OutputReport, Report
+from torch2tfl.runtime import ModelFile
+from torch2tfl.verification import snr, tolerance, widened
+
+STEPS = 64  # after a prompt somewhat longer than one prefill
+LAST_STEPS = 16  # after one that leaves only these of the context
+TOLERANCE = 1e-3  # of a float file's logits, as a share of their standard deviation
+LEAST_KEPT = 0.5  # of what the model's distributions say beyond their average, in a quantized file
+
+
+def verify_generation(model: Any, tokenizer: Any, file: ModelFile, settings: VerifyOptions) -> Report:
+    """The file is fed transformers' tokens, so that one different choice does not spoil the steps after it."""
+    least = snr.least_snr(set.union(*file.quantized_types), settings.min_snr)
+    decoder = Decoder(file)
+    context, first = decoder.context, min(decoder.prefill * 5 // 4 + 2, decoder.context)
+    plans = {first: min(STEPS, context - first + 1)}
+    plans.setdefault(max(context - LAST_STEPS + 1, first), LAST_STEPS)
+    runs = [_generated(model, _prompt(model, tokenizer, n, settings.seed), steps) for n, steps in plans.items()]
+    results: list[Tensor] = []
+    for length, (tokens, _) in zip(plans, runs, strict=True):
+        decoder.restart()
+        decoder.read(tokens[: length - 1])
+        results += map(decoder.logits_after, tokens[length - 1 : -1])
+    got, want = torch.stack(results), torch.cat([logits for _, logits in runs])
+    if got.shape != want.shape:
+        raise ConversionError(f"the file has logits for {got.shape[1]} tokens, and the model for {want.shape[1]}")
+    positions = [length - 1 + step for length, steps in plans.items() for step in range(steps)]
+    agreement = float((got.argmax(1) == want.argmax(1)).double().mean())
+    generation = Generation(list(plans), len(got), agreement, _divergence(want, got))
+    output, fault = _exactly(got, want, positions, settings) if least is None else _roughly(got, want, least)
+    return Report([output], len(runs), [], [fault] if fault else [], [], least, generation=generation)
+
+
+def _prompt(model: Any, tokenizer: Any, length: int, seed: int) -> list[int]:
+    """English from Python's own documentation; or without a tokenizer, random tokens."""
+    vocabulary, generator = model.get_input_embeddings().weight.shape[0], torch.Generator().manual_seed(seed + length)
+    if tokenizer is not None:
+        text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "types", "compound")).split())
+        start = text.index(". ", int(torch.randint(2000, (), generator=generator))) + 2
+        tokens = tokenizer(text[start : start + 16 * length], verbose=False).input_ids
+        if tokens and max(tokens) < vocabulary:
+            return (tokens * -(-length // len(tokens)))[:length]
+    return torch.randint(vocabulary, (length,), generator=generator).tolist()
+
+
+def _generated(model: Any, prompt: list[int], steps: int) -> tuple[list[int], Tensor]:
+    """Plainly greedy, in float32: no penalty, and no stop."""
+    with in_eval_mode(model), as_refusal(f"{type(model).__name__}.generate failed"):
+        replace_tensors(model, widened, parameters=True)
+        model.generation_config = GenerationConfig(
+            do_sample=False, max_new_tokens=steps, use_cache=True, output_logits=True, return_dict_in_generate=True
+        )
+        ids = torch.tensor([prompt])
+        result = model.generate(ids, attention_mask=torch.ones_like(ids))
+    return result.sequences[0].tolist(), torch.cat(result.logits)
+
+
+def _exactly(
+    got: Tensor, want: Tensor, positions: Sequence[int], settings: VerifyOptions
+) -> tuple[OutputReport, str | None]:
+    """Logits this close leave the greedy token the same, unless two tie to within rounding."""
+    errors = tolerance.errors(got, want)
+    atol = TOLERANCE * want.std(1, keepdim=True) if settings.atol is None else settings.atol
+    allowed = atol + (tolerance.RTOL if settings.rtol is None else settings.rtol) * want.abs()
+    wrong = (~(((got - want).abs() <= allowed) | (got == want))).any(1).nonzero().flatten().tolist()
+    figures = errors.absolute, errors.relative, errors.snr_db
+    if not wrong:
+        return OutputReport("logits", "match", *figures), None
+    fault = f"The logits differ at {len(wrong)} of {len(got)} steps, first after position {positions[wrong[0]]}."
+    return OutputReport("logits", "mismatch", *figures), fault
+
+
+def _roughly(got: Tensor, want: Tensor, least: float) -> tuple[OutputReport, str | None]:
+    """A constant added to all logits means nothing, so it is taken off."""
+    output, fault = snr.judged("logits", [tuple(x - x.mean(1, keepdim=True) for x in (got, want))], least)  # type: ignore[list-item]
+    lost, known = _divergence(want, got), _divergence(want, want.softmax(1).mean(0).log().expand_as(want))
+    if not fault and not lost <= (1 - LEAST_KEPT) * known:
+        fault = f"The next-token distributions diverge by {lost:.2g} nats, and a fixed guess by {known:.2g}."
+    if not fault:
+        return output, None
+    advice = "Either the file has other weights, or quantization has ruined it: try a more precise mode, or --layers."
+    return replace(output, status="mismatch"), f"{fault} {advice}"
+
+
+def _divergence(want: Tensor, got: Tensor) -> float:
+    want, got = want.double().log_softmax(1), got.double().log_softmax(1)
+    return float((want.exp() * (want - got)).where(want.exp() > 0, 0).sum(1).mean().clamp(min=0).nan_to_num(1e9, 1e9))

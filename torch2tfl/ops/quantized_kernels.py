@@ -1,0 +1,28 @@
+"""Which quantized kernels a runtime has. A target states it, and the quantizer goes by it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch2tfl.ir import IntegerKernel, Node, Op, Scale
+from torch2tfl.ir.lazy import torch
+
+
+@dataclass(frozen=True)
+class QuantizedKernels:
+    """By default LiteRT's, which are the declared ones."""
+
+    overrides: Mapping[Op, IntegerKernel] = field(default_factory=dict)
+    hybrid: bool = True  # whether any kernel takes float activations with integer weights
+    blockwise: bool = True  # whether a file with blocks of 4-bit weights can be loaded
+
+    def of(self, node: Node) -> IntegerKernel | None:
+        return self.overrides.get(node.op, node.op.integer)
+
+    def picks(self, node: Node) -> bool:
+        """Whether the node only chooses among floats, so that rounding before it is the same as rounding after."""
+        kernel = self.of(node)
+        return bool(kernel and kernel.scale is Scale.PICKED and node.out.dtype == torch.float32)
+
+    def __and__(self, other: "QuantizedKernels") -> "QuantizedKernels":
+        overrides = {**self.overrides, **other.overrides}
+        return QuantizedKernels(overrides, self.hybrid and other.hybrid, self.blockwise and other.blockwise)

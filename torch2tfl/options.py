@@ -1,0 +1,190 @@
+"""What a conversion is asked to do. The library's keywords and the command line's flags both fill these records."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
+from typing import Any
+
+from torch2tfl.errors import ConversionError
+
+TARGETS = ("cpu", "gpu", "micro")  # each is a package in `targets/`
+OLD_MINORS = range(14, 22)  # of TensorFlow Lite 2. All are held to the limits of the first.
+
+BUNDLE_SUFFIX = ".litertlm"
+CONTEXT, PREFILL = 2048, 128  # a language model's tokens, unless the user or the model says otherwise
+
+Calibration = Iterable[Any] | Mapping[str, Iterable[Any]] | None
+ChannelsLast = bool | str | Iterable[str]
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A way to store and compute a layer. The quantizer goes by these facts, and never by the name."""
+
+    name: str
+    weights: str = "float32"  # their dtype in the file. 4-bit ones have a scale for each block of a row.
+    activations: str = "float32"
+    dynamic: bool = False  # the kernel quantizes its float input as it runs. Otherwise such a layer computes in float.
+    described: str = ""  # how a summary names a layer that was kept at this precision, if not by the mode's name
+    note: str = ""  # for the summary
+
+    @property
+    def integer(self) -> bool:
+        """Whether activations are quantized too, which needs calibration data."""
+        return self.activations != "float32"
+
+    @property
+    def bits(self) -> int | None:
+        """Of its weights, if those are integers."""
+        return int(self.weights[3:]) if self.weights.startswith("int") else None
+
+    @property
+    def blockwise(self) -> bool:
+        return self.bits == 4
+
+
+FLOAT = Mode("float")
+FP16 = Mode("fp16", "float16")
+WEIGHTS_ONLY = Mode("weights-only", "int8", described="float with 8-bit weights")
+DYNAMIC_INT8 = Mode("dynamic-int8", "int8", dynamic=True, described="float activations with 8-bit weights")
+DYNAMIC_INT4 = Mode("dynamic-int4", "int4", dynamic=True)
+INT8 = Mode("int8", "int8", "int8")
+_SLOW = "int16x8 is for accelerators: on a CPU it can run 30 times slower than int8"
+INT16X8 = Mode("int16x8", "int8", "int16", note=_SLOW)
+MODES = {mode.name: mode for mode in (FP16, DYNAMIC_INT8, DYNAMIC_INT4, INT8, INT16X8)}  # those that a user can ask for
+BOUNDARIES = {"float32": None, "int8": INT8, "uint8": INT8, "int16": INT16X8}  # each with the mode that it needs
+
+
+def mode_named(name: str) -> Mode:
+    return FLOAT if name == FLOAT.name else MODES[name]
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A mode, with the options that `quantize="int8"` leaves at their defaults.
+
+    `layers` maps globs over module paths to another mode or "float"; the last match wins. `boundary` is the dtype of
+    the file's float inputs and outputs. `block_size` is how many 4-bit weights share a scale. `min_snr` is an error
+    budget in dB, met by keeping layers at higher precision. With `integer_only`, a float operator is an error.
+    """
+
+    mode: str
+    _: KW_ONLY
+    layers: Mapping[str, str] = field(default_factory=dict)
+    boundary: str = "float32"
+    block_size: int = 32
+    min_snr: float | None = None
+    integer_only: bool = False
+
+    def __post_init__(self) -> None:
+        if self.mode not in tuple(MODES):
+            raise ConversionError(f"{self.mode!r} is not a quantization mode. Choose from {', '.join(MODES)}.")
+        if not isinstance(self.layers, Mapping) or not all(isinstance(pattern, str) for pattern in self.layers):
+            example = {"head": "float"}
+            raise ConversionError(f"layers must map patterns to modes, such as {example}, not {self.layers!r}")
+        object.__setattr__(self, "layers", dict(self.layers))
+        for pattern, mode in self.layers.items():
+            if mode not in (*MODES, FLOAT.name):
+                raise ConversionError(f"{mode!r}, for '{pattern}', is not one of {', '.join(MODES)} or float")
+        if self.boundary not in tuple(BOUNDARIES):
+            raise ConversionError(f"the boundary must be one of {', '.join(BOUNDARIES)}, not {self.boundary!r}")
+        if (needed := BOUNDARIES[self.boundary]) and MODES[self.mode].activations != needed.activations:
+            raise ConversionError(f"a boundary of {self.boundary} needs the mode {needed.name}")
+        if not isinstance(self.block_size, int) or self.block_size < 1 or self.block_size % 32:
+            raise ConversionError(f"the block size must be a multiple of 32, not {self.block_size!r}")
+        if self.block_size != 32 and not any(mode.blockwise for mode in self.modes):
+            raise ConversionError("a block size has no effect without dynamic-int4")
+        if self.min_snr is not None and not (isinstance(self.min_snr, Real) and 0 < self.min_snr < math.inf):
+            raise ConversionError(f"the error budget must be a positive number of dB, not {self.min_snr!r}")
+        object.__setattr__(self, "min_snr", self.min_snr and float(self.min_snr))
+        if self.integer_only and not all(mode.integer for mode in self.modes):
+            raise ConversionError("integer-only needs int8 or int16x8, for every layer")
+
+    @property
+    def modes(self) -> list[Mode]:
+        """All that are asked for, the main one first."""
+        return list(map(mode_named, dict.fromkeys([self.mode, *self.layers.values()])))
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    """`trials` counts the fresh inputs beside the example. A tolerance of None scales with the output.
+
+    `min_snr` is what a quantized file is held to, in dB. None leaves that to the kind of file.
+    """
+
+    trials: int = 2
+    seed: int = 0
+    rtol: float | None = None
+    atol: float | None = None
+    min_snr: float | None = None
+    by_layer: bool = False  # measure every module's error, even where the outputs match
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.trials, int) or self.trials < 0:
+            raise ConversionError(f"trials must be a whole number, 0 or more, not {self.trials!r}")
+        if not isinstance(self.seed, int) or not -(2**63) <= self.seed < 2**63:
+            raise ConversionError(f"seed must be a whole number of at most 64 bits, not {self.seed!r}")
+        for name, value in (("rtol", self.rtol), ("atol", self.atol), ("min_snr", self.min_snr)):
+            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+                raise ConversionError(f"{name} must be a finite number, 0 or more, not {value!r}")
+
+
+@dataclass(frozen=True)
+class LanguageOptions:
+    """For a causal language model. A length of None is the default. With `bundled`, it is saved for LiteRT-LM."""
+
+    context: int | None = None
+    prefill: int | None = None
+    bundled: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is a keyword of `convert`, and is filled by the command line's flag of the same name.
+
+    `dynamic_shapes` is as `torch.export.export` takes it. `quantize` is a mode or a `Quantization`, and `calibration`
+    gives real inputs for it. `target` is "cpu", "gpu" or "micro", and `min_runtime` the oldest TensorFlow Lite that
+    must run the file, such as "2.14". `channels_last` exposes all images, or the named ones, as NHWC.
+    With `verify`, the file is run in LiteRT against the source before it is returned.
+    """
+
+    dynamic_shapes: Any = None
+    quantize: str | Quantization | None = None
+    calibration: Calibration = None
+    target: str = "cpu"
+    min_runtime: str | None = None
+    channels_last: ChannelsLast = False
+    verify: bool | VerifyOptions = True
+    language: LanguageOptions | None = None
+
+    def __post_init__(self) -> None:
+        self.quantization  # noqa: B018 - an unknown mode is refused now
+        _check_target(self.target, self.min_runtime)
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.quantize if isinstance(self.quantize, Quantization | None) else Quantization(self.quantize)
+
+    @property
+    def verification(self) -> VerifyOptions | None:
+        return self.verify if isinstance(self.verify, VerifyOptions) else VerifyOptions() if self.verify else None
+
+
+def _check_target(name: str, min_runtime: str | None) -> None:
+    if not isinstance(name, str) or name not in TARGETS:
+        raise ConversionError(f"{name!r} is not a target. Choose from {', '.join(TARGETS)}.")
+    if min_runtime is None:
+        return
+    if not isinstance(min_runtime, str):
+        raise ConversionError(f"give the oldest runtime as a string, such as '2.14', not {min_runtime!r}")
+    version = re.fullmatch(r"v?2\.(\d{1,2})(\.\d+)?", min_runtime.strip())
+    if not version or int(version[1]) not in OLD_MINORS:
+        raise ConversionError(
+            f"the oldest runtime must be a TensorFlow Lite version from 2.{OLD_MINORS[0]} to 2.{OLD_MINORS[-1]}, "
+            f"not '{min_runtime}'. A file for 2.14 runs on every LiteRT too."
+        )
+    if name == "micro":
+        raise ConversionError("an oldest runtime does not apply to TFLite Micro, which has no such versions")

@@ -1,0 +1,53 @@
+"""The order of the passes, and of the rules within each."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+from torch2tfl.ir import Graph, Pass
+from torch2tfl.passes import (
+    activations,
+    algebra,
+    broadcasts,
+    delegation,
+    filters,
+    fusion,
+    movement,
+    padding,
+    products,
+    ranges,
+    sums,
+)
+from torch2tfl.passes.concatenation import narrow_concatenations
+from torch2tfl.passes.layout import lay_out
+from torch2tfl.passes.shuffles import absorb_shuffles
+from torch2tfl.transforms import RuleSet, narrowing, run_passes
+
+# Towards one plain form, before and after the layout is chosen.
+_LOCAL = RuleSet(activations.RULES, algebra.RULES, broadcasts.RULES, filters.RULES, movement.RULES, products.RULES)
+SIMPLIFY = RuleSet(_LOCAL, ranges.RULES, narrowing.PROVED)
+# Into the convolutions and products, once no transposes stand between.
+FUSE = RuleSet(SIMPLIFY, padding.RULES, fusion.RULES)
+# Into forms that XNNPACK takes, which SIMPLIFY would undo.
+DELEGATE = RuleSet(delegation.RULES, filters.FOR_XNNPACK, sums.RULES)
+
+GENERAL: tuple[Pass, ...] = (SIMPLIFY, lay_out, FUSE, absorb_shuffles)
+FOR_XNNPACK: tuple[Pass, ...] = (DELEGATE, narrow_concatenations)
+
+
+def optimise(graphs: Mapping[str, Graph], xnnpack: bool) -> dict[str, Graph]:
+    """Each signature's graph. A weight that they would fold different things into is left alone, and stored once."""
+    passes = GENERAL + FOR_XNNPACK * xnnpack
+    results = {key: run_passes(passes, graph) for key, graph in graphs.items()}
+    if len(graphs) == 1:
+        return results
+    forms: dict[Hashable, set[Hashable]] = {}
+    for key, graph in graphs.items():
+        made: dict[str, set[Hashable]] = {}
+        for x in results[key].weights():
+            made.setdefault(x.name, set()).add(x.lineage)
+        for x in graph.weights():
+            forms.setdefault(x.lineage, set()).add(frozenset(made.get(x.name, ())))
+    for key, graph in graphs.items():
+        if tied := [x for x in graph.weights() if len(forms[x.lineage]) > 1]:
+            results[key] = run_passes(passes, replace(graph, shared=tied))
+    return results

@@ -1,0 +1,91 @@
+"""Patches, during export only, for functions whose own code export cannot follow, or only slowly."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+@contextlib.contextmanager
+def export_patches() -> Iterator[None]:
+    recurrent = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+    shape_rules = {**dict.fromkeys(recurrent, _recurrent_shapes), aten.istft.default: _istft_shape}
+    shape_rules[aten.max_pool1d.default] = _max_pool1d
+    keys = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+    with contextlib.ExitStack() as stack:
+        for operator, rule in shape_rules.items():
+            stack.callback(operator._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(operator.py_kernels, dict.fromkeys(keys, rule)))
+            operator._dispatch_cache.clear()
+        stack.enter_context(_batched_nms_whole())
+        # Its planner for einsum reads every size as a number. We plan the products ourselves.
+        stack.enter_context(mock.patch.object(torch.backends.opt_einsum, "is_available", lambda: False))
+        # A distribution checks its arguments with a Python `if` on their values.
+        stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
+        yield
+
+
+def _recurrent_shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]:
+    """Export would unroll the layer."""
+    *_, bidirectional, batch_first = options
+    states = [state] if isinstance(state, Tensor) else state
+    steps = x.transpose(0, 1) if batch_first else x
+    for part in states:
+        torch._check(part.shape[1] == steps.shape[1], lambda: "the state's batch size is not the input's")
+    output = x.new_empty(*steps.shape[:2], states[0].shape[2] * (2 if bidirectional else 1))
+    return output.transpose(0, 1) if batch_first else output, *(part.new_empty(part.shape) for part in states)
+
+
+def _max_pool1d(x: Tensor, *options: Any) -> Tensor:
+    """Without gradients, PyTorch takes a shortcut that fixes the length."""
+    return aten.max_pool1d_with_indices(x, *options)[0]
+
+
+def _istft_shape(*args: Any, **kwargs: Any) -> Tensor:
+    """Export would loop over the samples of a frame."""
+    given = dict(zip((one.name for one in aten.istft.default._schema.arguments), args, strict=False)) | kwargs
+    spectrum, size, length = given["self"], given["n_fft"], given.get("length")
+    if length is None:
+        margins = size // 2 * 2 if given.get("center", True) else 0
+        length = size + (given.get("hop_length") or size // 4) * (spectrum.shape[-1] - 1) - margins
+    dtype = spectrum.dtype if given.get("return_complex") else spectrum.dtype.to_real()
+    return spectrum.new_empty((*spectrum.shape[:-2], length), dtype=dtype)
+
+
+@contextlib.contextmanager
+def _batched_nms_whole() -> Iterator[None]:
+    """torchvision's function branches on the number of boxes."""
+    if (module := sys.modules.get("torchvision.ops.boxes")) is None:
+        yield
+        return
+    _define()
+    # Models import the function by name, so the function itself has to change.
+    original, module.batched_nms.__code__ = module.batched_nms.__code__, _stand_in.__code__
+    try:
+        yield
+    finally:
+        module.batched_nms.__code__ = original
+
+
+def _stand_in(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    return torch.ops.torch2tfl_capture.batched_nms(boxes, scores, idxs, iou_threshold)
+
+
+@functools.cache
+def _define() -> None:
+    @torch.library.custom_op("torch2tfl_capture::batched_nms", mutates_args=())
+    def batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
+        return sys.modules["torchvision.ops.boxes"].batched_nms(boxes, scores, classes, threshold)
+
+    @batched_nms.register_fake
+    def _(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
+        torch._check(classes.ndim == 1, lambda: f"idxs should be a 1d tensor, got {classes.ndim}D")
+        torch._check(classes.shape[0] == boxes.shape[0], lambda: "idxs should have one element for each box")
+        return torch.ops.torchvision.nms(boxes, scores, threshold)

@@ -1,0 +1,184 @@
+"""Meeting an error budget: raising the precision of the most sensitive layers, and no more of them than it takes."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch2tfl.errors import ConversionError
+from torch2tfl.ir import Graph, Interpreter, Node
+from torch2tfl.options import DYNAMIC_INT8, FLOAT, WEIGHTS_ONLY, Mode
+from torch2tfl.quantize.calibration_data import Samples
+from torch2tfl.quantize.layers import as_filter, as_matrix, floats, readers_in, weights_of
+from torch2tfl.quantize.plan import Choice, Plan, Planner, without_islands
+from torch2tfl.quantize.ranges import Ranges, rounded
+from torch2tfl.quantize.weights import Weights, decoded
+from torch2tfl.transforms.masks import is_signal
+
+PROBES = 3  # samples that sensitivity is measured on
+CLOSE_ENOUGH = 1 / 50  # of the candidates: each halving of the search costs a run in the interpreter
+NEEDED = "the error budget needs it"
+
+Call = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Raise = dict[Node, Choice]  # one step up in precision
+# Given a node, its inputs, its attributes and its first result: what rounding would add to that result, if anything.
+Error = Callable[[Node, Sequence[Any], dict[str, Any], Tensor], Tensor | None]
+
+
+@dataclass
+class Budget:
+    """`load` gives a plan's file in the real interpreter. `judged` has the positions of the outputs that count."""
+
+    graph: Graph
+    planner: Planner
+    ranges: Ranges
+    weights: Weights
+    calibration: Samples
+    held_out: Samples
+    judged: list[int]
+    load: Callable[[Plan], Call]
+
+    def meet(self, plan: Plan) -> tuple[Plan, float]:
+        """The plan that meets the budget, and its ratio."""
+        target = self.planner.options.min_snr or 0
+        self.readers = readers_in(self.graph)
+        self.wanted = [[outputs[i] for i in self.judged] for outputs in map(Interpreter(self.graph), self.held_out)]
+        snr, safe = self._measure(plan)
+        for stage in (
+            () if self.planner.options.integer_only else (self._activations, self._bits, self._inputs, self._floats)
+        ):
+            if safe >= target or not (steps := stage(plan)):
+                continue
+            base, low, high = plan, 0, len(steps)
+            snr, safe = self._measure(plan := self._raised(base, steps))
+            while safe >= target and high - low > max(1, CLOSE_ENOUGH * len(steps)):
+                middle = (low + high) // 2
+                figures = self._measure(trial := self._raised(base, steps[:middle]))
+                if figures[1] >= target:
+                    high, plan, (snr, safe) = middle, trial, figures
+                else:
+                    low = middle
+        if all(choice.mode is FLOAT or not (choice.mode.integer or weights_of(node)) for node, choice in plan.items()):
+            raise ConversionError(f"the error budget of {target:g} dB cannot be met with any layer quantized")
+        if safe < target:
+            limit = " with integers only" if self.planner.options.integer_only else ""
+            raise ConversionError(
+                f"the error budget of {target:g} dB cannot be met{limit}: the best is {safe:.1f} dB. "
+                "Lower it, or try a more precise mode."
+            )
+        return plan, snr
+
+    def _raised(self, plan: Plan, steps: list[Raise]) -> Plan:
+        return without_islands(plan | {node: choice for step in steps for node, choice in step.items()}, self.readers)
+
+    def _measure(self, plan: Plan) -> tuple[float, float]:
+        """The worst output's ratio; and the same less its standard error, as unseen samples will differ."""
+        run, energies = self.load(plan), []
+        for sample, wanted in zip(self.held_out, self.wanted, strict=True):
+            got = run(sample)
+            energies.append([_energies(got[i], want) for i, want in zip(self.judged, wanted, strict=True)])
+        signal, noise = torch.tensor(energies, dtype=torch.float64).unbind(2)
+        ratio = noise.sum(0) / signal.sum(0).clamp(min=1e-300)
+        doubt = (noise - ratio * signal).square().sum(0).sqrt() / signal.sum(0).clamp(min=1e-300)
+        snr, safe = (float(-10 * x.nan_to_num(math.inf).max().clamp(min=1e-20).log10()) for x in (ratio, ratio + doubt))
+        return snr, safe
+
+    def _activations(self, plan: Plan) -> list[Raise]:
+        """A tensor is spared its rounding only if its maker and all its readers work on floats."""
+        around = {node: (node, *self.readers.get(node.out, [])) for node in plan if floats(node.outputs[:1])}
+        sides = {node: [n for n in near if n in plan and plan[n].mode.integer] for node, near in around.items()}
+
+        def error(node: Node, tensors: Sequence[Any], attrs: dict[str, Any], y: Tensor) -> Tensor | None:
+            if not sides.get(node) or node.out in self.ranges.masks:
+                return None
+            encoding = self.ranges.encoding(node.out, plan[sides[node][0]].mode.activations)
+            return rounded(y, encoding).sub_(encoding.zero_point).mul_(encoding.step).sub_(y)
+
+        integers = [node for node in plan if plan[node].mode.integer]
+        groups = [sides[node] for node in self._ranked(error, [node for node in sides if sides[node]])]
+        groups += [integers] if integers else []
+        return [{n: self.planner.with_float_activations(n, DYNAMIC_INT8, NEEDED) for n in group} for group in groups]
+
+    def _bits(self, plan: Plan) -> list[Raise]:
+        return [{node: Choice(DYNAMIC_INT8, NEEDED)} for node in self._by_weights(plan, lambda mode: mode.blockwise)]
+
+    def _inputs(self, plan: Plan) -> list[Raise]:
+        """Dynamic kernels still round their input, to a range that they find as they run."""
+
+        def error(node: Node, tensors: Sequence[Any], attrs: dict[str, Any], y: Tensor) -> Tensor:
+            x = tensors[0]
+            axes = (-1,) if node.filter.ndim == 2 else (1, 2, 3)
+            step = (x.amax(axes, True).clamp(min=0) - x.amin(axes, True).clamp(max=0)).clamp(min=1e-20) / 255
+            return node.op.run([(x / step).round() * step, *tensors[1:]], attrs)[0] - y
+
+        layers = [node for node in plan if node.op.is_layer and plan[node].mode is DYNAMIC_INT8]
+        return [{node: Choice(WEIGHTS_ONLY, NEEDED)} for node in self._ranked(error, layers)]
+
+    def _floats(self, plan: Plan) -> list[Raise]:
+        return [{node: Choice(FLOAT, NEEDED)} for node in self._by_weights(plan, _is_last_before_float)]
+
+    def _by_weights(self, plan: Plan, chosen: Callable[[Mode], bool]) -> list[Node]:
+        def error(node: Node, tensors: Sequence[Any], attrs: dict[str, Any], y: Tensor) -> Tensor:
+            weights = weights_of(node)
+            assert weights
+            at, mode = node.inputs.index(weights), plan[node].mode
+            if not mode.bits:
+                matrix = as_matrix(node, tensors[at].half().float())
+            else:
+                matrix = decoded(node, self.weights.filter(node, weights, mode.bits))
+            filter = as_filter(node, matrix, weights.shape)
+            return node.op.run([*tensors[:at], filter, *tensors[at + 1 :]], attrs)[0] - y
+
+        return self._ranked(error, [node for node in plan if weights_of(node) and chosen(plan[node].mode)])
+
+    def _ranked(self, error: Error, nodes: list[Node]) -> list[Node]:
+        """The most harmful first. One backward pass from random directions in the outputs weighs all errors at once."""
+        run = _Sensitivity(self.graph, error, nodes)
+        for sample in self.calibration.spread(PROBES) if nodes else ():
+            with torch.enable_grad():
+                outputs = run(sample)
+                if ends := [outputs[i] for i in self.judged if outputs[i].requires_grad]:
+                    torch.autograd.backward(ends, list(map(_direction, ends)))
+        return sorted(nodes, key=lambda node: -run.harm[node])
+
+
+class _Sensitivity(Interpreter):
+    """In a backward pass, `harm` adds up each node's error, weighted by the gradient of its result."""
+
+    def __init__(self, graph: Graph, error: Error, nodes: list[Node]) -> None:
+        super().__init__(graph)
+        self.harm, self._error = dict.fromkeys(nodes, 0.0), error
+
+    def call(self, node: Node, inputs: Sequence[Any], attrs: dict[str, Any]) -> Sequence[Tensor]:
+        plain = [x if x is None else x.detach() for x in inputs]
+        y, *others = super().call(node, inputs if floats(node.outputs) else plain, attrs)
+        if node in self.harm and y.numel():
+            wrong = self._error(node, plain, attrs, y.detach())
+            y = y.view_as(y) if y.requires_grad else y.detach().requires_grad_()
+            if wrong is not None:
+                y.register_hook(functools.partial(self._weigh, node, wrong))
+        return [y, *others]
+
+    def _weigh(self, node: Node, wrong: Tensor, gradient: Tensor) -> None:
+        self.harm[node] += float((gradient * wrong).nan_to_num_(0, 0, 0).norm()) ** 2
+
+
+def _is_last_before_float(mode: Mode) -> bool:
+    return mode is not FLOAT and not (mode.integer or mode.blockwise)
+
+
+def _direction(y: Tensor) -> Tensor:
+    signal = is_signal(y.detach())
+    return torch.randn_like(y) * signal / y.detach().where(signal, 0).norm().clamp(min=1e-20)
+
+
+def _energies(got: Tensor, want: Tensor) -> tuple[float, float]:
+    """Of the signal and of the error. An output of another shape counts as all error."""
+    signal = is_signal(want)
+    want = want.where(signal, 0)
+    error = (got - want).where(signal, 0) if got.shape == want.shape else want
+    return float(want.double().square().sum()), float(error.double().square().sum())

@@ -1,0 +1,145 @@
+"""Quantizing one graph: the steps, in order."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from torch2tfl.errors import ConversionError
+from torch2tfl.ir import Constant, Graph, Node
+from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.options import INT8, INT16X8, Quantization
+from torch2tfl.quantize.calibration import Statistics
+from torch2tfl.quantize.calibration_data import Sample, Samples
+from torch2tfl.quantize.emitter import Recipe, emit
+from torch2tfl.quantize.error_budget import Budget, Call
+from torch2tfl.quantize.hadamard import rotation
+from torch2tfl.quantize.integer_forms import FOR_INTEGERS, FOR_INTEGERS_ONLY
+from torch2tfl.quantize.layers import path_of
+from torch2tfl.quantize.plan import Plan, Planner
+from torch2tfl.quantize.prequantized import Prequantized, is_quantized
+from torch2tfl.quantize.ranges import Ranges
+from torch2tfl.quantize.smoothing import smoothing, smoothing_without_data
+from torch2tfl.quantize.weights import Weights
+from torch2tfl.results import Kept, Summary
+
+SMOOTHING_SAMPLES = 8
+MOST_HELD_OUT = 32
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the pipeline lends: the real interpreter, a progress bar, and which outputs are random."""
+
+    load: Callable[[Graph], Call]
+    progress: Callable[[str, int, int], None]
+    random_outputs: list[int]
+
+
+def quantize_graph(
+    graph: Graph, options: Quantization | None, kernels: QuantizedKernels, samples: Samples | None, host: Host
+) -> tuple[Graph, Summary | None]:
+    """Without options, only a model that is already quantized changes."""
+    if is_quantized(graph):
+        return _adopt(graph, options, kernels, samples)
+    if options is None:
+        if samples:
+            raise ConversionError("calibration data has no effect without a quantization mode")
+        return graph, None
+    calibrated = [mode.name for mode in options.modes if mode.integer]
+    if samples is None and (calibrated or options.min_snr):
+        what = "an error budget" if options.min_snr else min(calibrated)
+        raise ConversionError(
+            f"{what} needs calibration data: a few dozen real inputs. Pass calibration=, or on the command line "
+            "give --calibration or define get_calibration(). dynamic-int8 needs none."
+        )
+    if samples and samples.is_blank():  # verifying would use the same data, and see nothing wrong
+        raise ConversionError("the calibration data holds one value throughout. Give a few dozen real inputs.")
+    with torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        return _calibrate(graph, Planner(options, kernels), samples, host)
+
+
+def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Host) -> tuple[Graph, Summary]:
+    def shown(label: str, some: Samples) -> Iterator[Sample]:
+        for done, sample in enumerate(some):
+            host.progress(label, done, len(some))
+            yield sample
+
+    def build(plan: Plan) -> Graph:
+        carried = options.modes[0].activations if options.integer_only else "float32"
+        return emit(graph, Recipe(plan, ranges, weights, planner.kernels, options.boundary, carried))
+
+    options, before, statistics, snr = planner.options, _bytes(graph), None, None
+    if static := any(mode.integer for mode in options.modes):
+        graph = (FOR_INTEGERS_ONLY if options.integer_only else FOR_INTEGERS)(graph)
+    plan = planner.plan(graph)
+    _refuse_floats(plan, options)
+    if samples and options.min_snr:
+        samples, held_out = _split(samples)
+    data = samples if any(mode.bits for mode in options.modes) else None
+    few = data and shown("even out channels", data.spread(SMOOTHING_SAMPLES))
+    graph, plan, _ = (smoothing(graph, plan, few) if few else smoothing_without_data(graph, plan)).apply(graph, plan)
+    graph, plan, rotations = rotation(graph, plan).apply(graph, plan)
+    if data:
+        statistics = Statistics(graph, shown("calibrate", data), static)
+    ranges = Ranges(graph, statistics.histograms if statistics else {}, planner.kernels)
+    weights = Weights(graph, statistics, options.block_size)
+    if statistics:
+        plan = planner.plan(graph, ranges, keep_float=rotations)
+        _refuse_floats(plan, options)
+    host.progress("round weights", 0, 0)
+    if samples and options.min_snr:
+        outputs = graph.outputs[: len(graph.outputs) - len(graph.state)]
+        judged = [i for i, y in enumerate(outputs) if y.dtype == torch.float32 and i not in host.random_outputs]
+        if not judged:
+            raise ConversionError("an error budget needs a float output that is not random. Return the scores too.")
+        host.progress("meet the error budget", 0, 0)
+        budget = Budget(graph, planner, ranges, weights, samples, held_out, judged, lambda p: host.load(build(p)))
+        plan, snr = budget.meet(plan)
+    return build(plan), Summary(options.mode, before, _kept(plan), snr, options.modes[0].note)
+
+
+def _adopt(
+    graph: Graph, options: Quantization | None, kernels: QuantizedKernels, samples: Samples | None
+) -> tuple[Graph, Summary]:
+    adopted = Prequantized(graph, kernels)
+    mode = INT16X8 if any(choice.mode is INT16X8 for choice in adopted.plan.values()) else INT8
+    options = options or Quantization(mode.name)
+    if samples or options.mode != mode.name or options.layers or options.min_snr:
+        raise ConversionError(
+            f"the model is already quantized to {mode.name}, and keeps its own scales. "
+            "Only the boundary and integer-only can still be chosen, and it takes no calibration data."
+        )
+    _refuse_floats(adopted.plan, options)
+    result = emit(graph, Recipe(adopted.plan, adopted, adopted, kernels, options.boundary))
+    return result, Summary(mode.name, _bytes(graph), _kept(adopted.plan), note=mode.note)
+
+
+def _split(samples: Samples) -> tuple[Samples, Samples]:
+    """Those that calibrate, and those that judge."""
+    if len(samples) < 2:
+        raise ConversionError("an error budget needs at least 2 calibration samples, as some are kept back to judge it")
+    every = max(min(4, len(samples)), -(-len(samples) // MOST_HELD_OUT))
+    held_out = range(every - 1, len(samples), every)
+    return samples.only(i for i in range(len(samples)) if i not in held_out), samples.only(held_out)
+
+
+def _refuse_floats(plan: Plan, options: Quantization) -> None:
+    if options.integer_only and (nodes := [node for node, choice in plan.items() if not choice.mode.integer]):
+        problems = [node.origin.problem(f"{_name(node)} would stay float, as {plan[node].reason}.") for node in nodes]
+        raise ConversionError("the model cannot be made integer-only", problems)
+
+
+def _kept(plan: Plan) -> list[Kept]:
+    raised = ((node, choice.mode, choice.reason) for node, choice in plan.items() if choice.reason)
+    return [Kept(_name(node), path_of(node), mode.described or mode.name, reason) for node, mode, reason in raised]
+
+
+def _name(node: Node) -> str:
+    return node.op.name.strip("_").upper()
+
+
+def _bytes(graph: Graph) -> int:
+    constants = {x.key: x for node in graph.walk() for x in node.inputs if isinstance(x, Constant)}
+    return sum(x.numel() * x.dtype.itemsize for x in constants.values())

@@ -1,0 +1,82 @@
+"""A `.tflite` file that this process owns, so that nothing changes it while an interpreter has it mapped."""
+
+import functools
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+
+from torch2tfl.errors import ConversionError
+from torch2tfl.fileformat import metadata
+from torch2tfl.fileformat.reader import reading
+from torch2tfl.runtime.entries import entries_of
+from torch2tfl.runtime.runner import Runner
+from torch2tfl.runtime.session import Session
+
+
+class ModelFile:
+    """A temporary file that lives as long as this object, and the interpreter that calls share."""
+
+    def __init__(self) -> None:
+        handle, name = tempfile.mkstemp(prefix="torch2tfl-", suffix=".tflite")
+        os.close(handle)
+        self.path = Path(name)
+        self.lock = threading.Lock()
+        self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
+
+    @staticmethod
+    def copy_of(path: str | Path) -> "ModelFile":
+        try:
+            with open(path, "rb") as original:
+                if original.read(8)[4:] != b"TFL3":
+                    raise ConversionError(f"{path} is not a .tflite file")
+            file = ModelFile()
+            shutil.copyfile(path, file.path)
+        except OSError as error:
+            raise ConversionError(f"cannot read {path}: {error.strerror or error}") from error
+        try:
+            file.session  # noqa: B018 - the interpreter checks the file's structure, before Python follows any offset
+        except ConversionError as error:
+            reason = error.summary.replace(str(file.path), str(path))
+            raise ConversionError(f"{path} is truncated, damaged or made for a newer runtime. {reason}") from error
+        file.signatures  # noqa: B018 - a damaged record is refused now rather than at the first call
+        return file
+
+    def new_session(self) -> Session:
+        return Session(self.path)
+
+    @functools.cached_property
+    def session(self) -> Session:
+        return self.new_session()
+
+    @functools.cached_property
+    def signatures(self) -> dict[str, Runner]:
+        with reading(self.path) as reader:
+            record, entries = reader.metadata().get(metadata.KEY), entries_of(reader)
+            interfaces = metadata.decode(bytes(record)) if record else {}
+        return {name: Runner(entry, interfaces.get(name)) for name, entry in entries.items()}
+
+    @property
+    def default_signature(self) -> str:
+        if len(self.signatures) == 1:
+            return next(iter(self.signatures))
+        if metadata.DEFAULT_SIGNATURE not in self.signatures:
+            raise ConversionError(f"the file has no default signature: pick one of {', '.join(self.signatures)}")
+        return metadata.DEFAULT_SIGNATURE
+
+    @functools.cached_property
+    def quantized_types(self) -> tuple[set[str], set[str]]:
+        """The dtypes of its quantized constants, and of its quantized activations."""
+        found: tuple[set[str], set[str]] = set(), set()
+        with reading(self.path) as reader:
+            for x in reader.tensors_of_types({"float16", "int4", "int8", "uint8", "int16"}):
+                if x.dtype in ("float16", "int4") or x.scales.size:
+                    found[not x.constant].add(x.dtype)
+        return found
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child shares the file with its parent
+        path.unlink(missing_ok=True)

@@ -1,0 +1,107 @@
+"""Models from transformers, by hub name or folder."""
+
+import inspect
+import os
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from torch2tfl.errors import as_refusal, require
+from torch2tfl.pytorch import KeepingHalfWeights
+from torch2tfl.sources.randomness import seed
+from torch2tfl.sources.source import Source
+from torch2tfl.sources.weights import some
+
+TOKENS = 128
+IMAGE_SIZE = 224
+SAMPLING_RATE = 16_000
+
+_AXES = {
+    "input_ids": ("batch", "tokens"),
+    "attention_mask": ("batch", "tokens"),
+    "decoder_input_ids": ("batch",),
+    "pixel_values": ("batch",),
+    "input_values": ("batch",),
+    "input_features": ("batch",),
+}
+
+
+def load(name: str, model_args: dict[str, Any], pretrained: bool) -> Source:
+    transformers = require("transformers")
+    transformers.logging.set_verbosity_error()
+    # Downloads keep their progress bars, which show on a terminal only.
+    transformers.logging.disable_progress_bar()
+    require("huggingface_hub").utils.enable_progress_bars()
+    with as_refusal(f"cannot load hf:{name}"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        # The class that saved the checkpoint has its head, where AutoModel would drop it.
+        saved_by = (config.architectures or ["AutoModel"])[0]
+        builder = getattr(transformers, saved_by, transformers.AutoModel)
+        seed()
+        options = {"dtype": torch.float32, "trust_remote_code": False, **model_args}
+        # A float32 load in all but the copies. The loader's own threads would not be in the mode.
+        with KeepingHalfWeights(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+            model, loaded = builder.from_pretrained(name, output_loading_info=True, **options)
+        for module in model.modules():
+            if isinstance(module, transformers.PreTrainedModel):
+                module.config.use_cache = False
+        source = Source(model, kwargs=_examples(transformers, name, model), axes=_AXES)
+    if pretrained and loaded["missing_keys"]:
+        source.notices.append(f"the checkpoint lacks weights, which are random: {some(sorted(loaded['missing_keys']))}")
+    return source
+
+
+def _examples(transformers: ModuleType, name: str, model: Any) -> dict[str, torch.Tensor]:
+    config, main = model.config, model.main_input_name
+    takes = inspect.signature(model.forward).parameters
+    # A model that compares texts with images needs both. One that generates text takes images as an extra.
+    paired = hasattr(config, "text_config") and hasattr(config, "vision_config") and not model.can_generate()
+    examples = {}
+    if main == "input_ids" or paired:
+        examples["input_ids"] = _tokens(_part(config, "text_config", "encoder"))
+        examples["attention_mask"] = torch.ones_like(examples["input_ids"])
+    if main == "pixel_values" or paired:
+        examples["pixel_values"] = _image(transformers, name, _part(config, "vision_config", "encoder"))
+    if main in ("input_values", "input_features"):
+        examples[main] = _audio(transformers, name, _part(config, "encoder"), main)
+    if config.is_encoder_decoder and "decoder_input_ids" in takes:
+        examples["decoder_input_ids"] = _tokens(_part(config, "decoder"))
+    return {key: examples[key] for key in takes if key in examples}
+
+
+def _part(config: Any, *names: str) -> Any:
+    return next((getattr(config, name) for name in names if name in config.sub_configs), config)
+
+
+def _tokens(config: Any) -> torch.Tensor:
+    limits = (getattr(config, name, None) or 0 for name in ("max_position_embeddings", "max_target_positions"))
+    return torch.randint(config.vocab_size, (1, min([TOKENS, *(limit for limit in limits if limit > 0)])))
+
+
+def _image(transformers: ModuleType, name: str, config: Any) -> torch.Tensor:
+    # The processor knows the size in use. The configuration may hold a larger one from pretraining.
+    try:
+        processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+    except OSError:
+        processor = {}
+    crop = processor.get("crop_size") if processor.get("do_center_crop", True) else None
+    size = crop or processor.get("size") or getattr(config, "image_size", None) or IMAGE_SIZE
+    if isinstance(size, dict):
+        size = [size.get(side) or size.get("shortest_edge") or IMAGE_SIZE for side in ("height", "width")]
+    frames = [config.num_frames] if hasattr(config, "num_frames") else []
+    return torch.randn(1, *frames, getattr(config, "num_channels", 3), *np.broadcast_to(size, 2).tolist())
+
+
+def _audio(transformers: ModuleType, name: str, config: Any, main: str) -> torch.Tensor:
+    """A second of noise, which the extractor pads if the model has a fixed window."""
+    try:
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+    except OSError:
+        if main == "input_features":
+            return torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)
+        return torch.randn(1, SAMPLING_RATE)
+    rate = extractor.sampling_rate
+    return torch.randn(extractor(np.random.randn(rate), sampling_rate=rate, return_tensors="pt")[main].shape)

@@ -1,0 +1,1 @@
+"""LiteRT's builtin kernels and XNNPACK, which every file must suit."""

@@ -1,0 +1,17 @@
+"""The steps that make a graph suit the builtin kernels, in order."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from torch2tfl.targets.cpu.fitting import fit
+from torch2tfl.targets.cpu.in_place import without_overwrites
+from torch2tfl.targets.cpu.limits import CPU
+from torch2tfl.targets.cpu.nested_results import with_own_results
+from torch2tfl.targets.target import Target
+
+
+def around(others: Sequence[Target]) -> Target:
+    """The other targets' passes start from a graph that fits, and what they add is fitted in turn."""
+    target = functools.reduce(operator.and_, others, Target((CPU,), (fit,) * bool(others)))
+    return target & Target((), (fit, with_own_results), (), (without_overwrites,) * target.in_place)

@@ -1,0 +1,32 @@
+"""The steps that make a graph suit the GPU, in order."""
+
+from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.targets.gpu import arithmetic, axis_workarounds, four_axes, indexing, layers, quantized
+from torch2tfl.targets.gpu.activation_overflow import overflows
+from torch2tfl.targets.gpu.float16 import for_float16
+from torch2tfl.targets.gpu.fusion_barriers import with_barriers
+from torch2tfl.targets.gpu.limits import ACCELERATOR, CLASSIC
+from torch2tfl.targets.gpu.logic import in_floats, with_own_comparisons
+from torch2tfl.targets.gpu.unrolling import UNROLLING
+from torch2tfl.targets.target import Target
+from torch2tfl.transforms import RuleSet
+from torch2tfl.transforms.narrowing import narrowed, overflow_risks
+
+TARGET = Target(
+    (ACCELERATOR, CLASSIC),
+    before_quantization=(
+        UNROLLING,
+        narrowed,
+        for_float16,
+        layers.with_tied_tables_split,
+        RuleSet(arithmetic.RULES, indexing.RULES, layers.RULES),
+        in_floats,
+        RuleSet(four_axes.RULES, axis_workarounds.RULES),
+        with_barriers,
+    ),
+    after_quantization=(quantized.RULES,),
+    before_writing=(with_own_comparisons,),
+    lints=(overflow_risks, overflows),
+    kernels=QuantizedKernels(blockwise=False),
+    xnnpack=False,
+)

@@ -1,0 +1,34 @@
+"""The steps that make a graph suit TFLite Micro, in order, and how its integer kernels differ from LiteRT's."""
+
+import functools
+from dataclasses import replace
+
+from torch2tfl.ir import OPS, IntegerKernel, Op, Scale
+from torch2tfl.ops import tfl
+from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.targets.kernel_table import takes
+from torch2tfl.targets.micro import fitting, quantized
+from torch2tfl.targets.micro.limits import MICRO
+from torch2tfl.targets.micro.scheduling import schedule
+from torch2tfl.targets.target import Target
+from torch2tfl.transforms.narrowing import narrowed, overflow_risks
+
+
+def _integer_kernel(op: Op, declared: IntegerKernel) -> IntegerKernel:
+    if op is tfl.relu6:  # it does not rescale
+        return replace(declared, scale=Scale.PICKED)
+    kernel = fitting.kernel_for(op)
+    lacks_int16 = op in quantized.TABULATED or (kernel and not takes(kernel.dtypes, "int16", quantized=True))
+    return replace(declared, int16=None) if lacks_int16 else declared
+
+
+TARGET = Target(
+    (MICRO,),
+    before_quantization=(functools.partial(narrowed, everywhere=True), fitting.RULES),
+    after_quantization=(quantized.RULES,),
+    before_writing=(schedule,),
+    lints=(overflow_risks,),
+    kernels=QuantizedKernels({op: _integer_kernel(op, op.integer) for op in OPS.values() if op.integer}, hybrid=False),
+    xnnpack=False,
+    in_place=False,
+)

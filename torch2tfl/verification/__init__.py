@@ -1,0 +1,8 @@
+"""Running a file in LiteRT against its source in eager PyTorch, and finding the module at fault.
+
+`verifier.py` has the steps in order, and `divergence.py` those of the search for a fault.
+"""
+
+from torch2tfl.verification import snr, tolerance
+from torch2tfl.verification.reference import widened
+from torch2tfl.verification.signatures import RealInputs, matched, verify_signatures

@@ -1,0 +1,79 @@
+"""The tensors inside a file, from the real interpreter."""
+
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch2tfl.fileformat import reader
+from torch2tfl.ops.roles import LAYERS
+from torch2tfl.runtime import Session
+
+_BETWEEN = {"RESHAPE", "TRANSPOSE", "PAD", "QUANTIZE", "DEQUANTIZE", "MUL", "BATCH_MATMUL"}  # added after folding
+_NUMBERS = {"float32", "float16", "int8", "uint8", "int16", "int32", "int64", "bool"}
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """A tensor that an operator gives. `module` is None for an output, whose name does not tell."""
+
+    tensor: reader.Tensor
+    module: str | None
+    leaves_module: bool
+    may_be_scaled: bool  # the quantizer evens out the channels between two layers
+    may_be_affine: bool  # a gain and a shift before a layer go into its weights
+
+
+class ProbingSession(Session):
+    """Keeps every tensor. XNNPACK shows only the edges of what it is given, so it gets one operator at a time."""
+
+    def __init__(self, path: Path, xnnpack: bool = True) -> None:
+        from ai_edge_litert.interpreter import OpResolverType
+
+        options: dict[str, Any] = {"experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
+        if xnnpack:
+            options = {"experimental_preserve_all_tensors": True, "experimental_disable_delegate_node_fusion": True}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            super().__init__(path, **options)
+
+    def values(self, tensor: reader.Tensor, subgraph: int) -> Tensor:
+        """What it stood for in the last call, in float32."""
+        try:
+            x = torch.as_tensor(self._interpreter.get_tensor(tensor.index, subgraph)).float()
+        except ValueError:  # an empty tensor has no memory
+            return torch.empty(0)
+        return (x - int(tensor.zero_points[0])) * float(tensor.scales[0]) if tensor.scales.size == 1 else x
+
+
+def probes_of(graph: reader.Subgraph) -> list[Probe]:
+    readers = defaultdict(list)
+    for operator in graph.operators:
+        for x in operator.inputs:
+            readers[x].append(operator)
+    outputs = set(graph.outputs)
+
+    def module_of(x: reader.Tensor) -> str | None:
+        return None if x in outputs else x.name.rpartition("/")[0]
+
+    probes = []
+    before_layer: set[reader.Tensor] = set()
+    for operator in reversed(graph.operators):
+        is_layer = operator.name in LAYERS
+        for y in operator.outputs:
+            module = module_of(y)
+            leaves = y in outputs or any(module_of(z) != module for after in readers[y] for z in after.outputs)
+            scaled = is_layer and y.quantized and all(after.name in LAYERS for after in readers[y] or [operator])
+            if y.dtype in _NUMBERS:
+                feeds_layer = y in before_layer
+                probes.append(Probe(y, module, leaves, scaled and feeds_layer, not is_layer and feeds_layer))
+        varying = [x for x in operator.inputs if x and not x.constant and x.dtype != "int32"]
+        if is_layer or (
+            operator.name in _BETWEEN and len(varying) == 1 and before_layer.intersection(operator.outputs)
+        ):
+            before_layer.update(varying[:1])
+    return probes[::-1]

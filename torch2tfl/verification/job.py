@@ -1,0 +1,23 @@
+"""What one signature's verification is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch2tfl.capture import Arguments, Exportable
+from torch2tfl.options import VerifyOptions
+from torch2tfl.runtime import ModelFile, Runner, Session
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Exportable
+    file: ModelFile
+    signature: Runner
+    settings: VerifyOptions
+    samples: Sequence[Sequence[Tensor]]  # real inputs, in the file's order. They take the place of made-up ones.
+    arguments: Arguments = ((), {})  # the example's args and kwargs
+    module: torch.nn.Module | None = None  # stands in for the source, in a later state
+    prelude: Callable[[Session], None] = lambda session: None  # brings a new interpreter to that state

@@ -1,0 +1,327 @@
+"""Verifying one signature: run the same inputs through the source and the file, and decide."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch2tfl.capture import gist, name_of, parameter_names, rejection
+from torch2tfl.errors import ConversionError
+from torch2tfl.fileformat.metadata import KeyPath, Tree
+from torch2tfl.ir.dtypes import dtype_name
+from torch2tfl.pytorch import pytrees
+from torch2tfl.results import Divergence, OutputReport, Report, Status
+from torch2tfl.verification import inputs, snr, tolerance
+from torch2tfl.verification.divergence import Case, examine
+from torch2tfl.verification.job import Job
+from torch2tfl.verification.reference import ModelError, eager
+from torch2tfl.verification.tensor_matching import error_of
+from torch2tfl.verification.ties import TiesAsIn
+from torch2tfl.verification.trials import Trial, fresh_trials, has_nan, made_up_examples, shape_at
+
+JITTERED_PAIRS = 4
+FEW = 1000  # wrong values that one flipped threshold may cause
+
+Outputs = dict[str, Tensor]
+
+_SIZE_ONE_HINT = (
+    "Only sizes of 1 differ. torch.export assumes that no size is 1, so it misses a branch on one, and a squeeze(). "
+    "Rewrite that, or declare a larger minimum, as in Dim(name, min=2)."
+)
+
+
+def verify_signature(job: Job) -> Report:
+    verification = _Verification(job)
+    verification.run_source()
+    if not verification.failures:
+        verification.run_file()
+    if verification.least_snr is None:
+        verification.allow_for_ties_and_rounding()
+    return verification.with_layers(verification.report())
+
+
+class _Verification:
+    def __init__(self, job: Job) -> None:
+        source, settings = job.source, job.settings
+        self.job, self.source, self.signature = job, source, job.signature
+        self.name, self.settings = name_of(source), settings
+        own = source if isinstance(source, torch.nn.Module) or job.module is not None else source.module()
+        self.module: Any = own if job.module is None else job.module
+        self.signature.refuse_other_dtypes()
+        self.interface = self.signature.interface
+        self.random = set(self.interface.random_outputs)
+        weights, activations = job.file.quantized_types
+        self.calibrated = bool(activations - {"float16"})
+        self.least_snr = snr.least_snr(weights | activations, settings.min_snr)
+        if self.least_snr is not None and (settings.rtol, settings.atol) != (None, None):
+            reason = "a quantized file is judged by its signal-to-noise ratio"
+            raise ConversionError(f"{reason}, so rtol and atol do not apply")
+        self.failures: list[str] = []
+        self.notices: list[str] = []
+        # Each of these has an entry per trial.
+        self.trials: list[Trial] = []
+        self.got: list[Outputs] = []
+        self.want: list[Outputs] = []
+        self.also_right: list[list[Outputs]] = []
+        self.wrong: list[int] = []
+
+    def run_source(self) -> None:
+        """All of PyTorch's answers come first, so that its copy of the weights is gone before LiteRT makes one."""
+        (args, kwargs), samples = self.job.arguments, self.job.samples
+        if not (args or kwargs) and not isinstance(self.source, torch.nn.Module):
+            args, kwargs = self.source.example_inputs or ((), {})
+        candidates = [(args, kwargs)] if args or kwargs else list(made_up_examples(self.interface, self.settings.seed))
+        for self.arguments in candidates:
+            is_last = self.arguments is candidates[-1]
+            self.leaves, sizes, tensors = self._match_inputs()
+            real = [self._real_input(number, sample, tensors) for number, sample in enumerate(samples, 1)]
+            label, sizes, tensors = real[0] if real else ("the example input", sizes, tensors)
+            with eager(self.module, self.arguments, self.settings.seed) as reference:
+                random_state = torch.get_rng_state()
+                try:
+                    outputs = reference(tensors) or {}
+                except ModelError as error:
+                    if is_last:
+                        raise rejection(error.error, self.module, self.name, tensors) from error
+                    continue
+                if has_nan(outputs) and not is_last:
+                    continue
+                draws = not torch.equal(random_state, torch.get_rng_state())
+                example = Trial(label, sizes, tensors, outputs)
+                try:
+                    others = [Trial(*given, reference(given[2]) or {}) for given in real[1:]]
+                except ModelError as error:
+                    raise ConversionError(f"{self.name} fails on the calibration data: {error}") from error
+                settings = dataclasses.replace(self.settings, trials=0) if others else self.settings
+                near = self.calibrated
+                fresh, self.notices = fresh_trials(reference, example, self.leaves, self.interface, settings, near)
+            break
+        self.trials = [example, *others, *fresh]
+        self.paths = self._match_outputs(example.outputs)
+        self.want = [self._named(trial.outputs) for trial in self.trials]
+        self.also_right = [[] for _ in self.trials]
+        if draws and not self.signature.is_recorded:
+            for want, again in zip(self.want, self._replay(seed=self.settings.seed + 1), strict=False):
+                self.random |= {name for name in again if not torch.equal(want[name], again[name])}
+
+    def run_file(self) -> None:
+        """In an interpreter of its own, so that the model's state is neither used nor changed."""
+        label = "loading"
+        try:
+            session = self.job.file.new_session()
+            self.job.prelude(session)
+            for trial in self.trials:
+                label = trial.label
+                feed = {leaf.name: x for leaf, x in zip(self.leaves, trial.inputs, strict=True)}
+                self.got.append(self.signature.run_tensors(session, feed))
+        except ConversionError as error:
+            self.failures.append(f"On {label}: {error}")
+
+    def allow_for_ties_and_rounding(self) -> None:
+        """Only a difference pays for these further runs of the source."""
+        self.wrong = [self._count_wrong(i, self.want[i]) for i in range(len(self.got))]
+        if not any(self.wrong):
+            return
+        for i, outputs in enumerate(self._replay(ties=True)):
+            # Outputs agree with one order of ties or the other as a whole.
+            if self.wrong[i] and (count := self._count_wrong(i, outputs)) < self.wrong[i]:
+                self.want[i], self.wrong[i] = outputs, count
+        for pair in range(1, JITTERED_PAIRS + 1):
+            before = sum(self.wrong)
+            if not before or self.settings.atol is not None:
+                return
+            for jitter in (pair, -pair):
+                for i, outputs in enumerate(self._replay(ties=True, jitter=jitter)):
+                    if _shapes(self.want[i]) != _shapes(self.got[i]) == _shapes(outputs):
+                        self.want[i] = outputs  # a value on a threshold changed how many rows there are
+                    elif self.wrong[i] and _shapes(self.want[i]) == _shapes(outputs):
+                        self.also_right[i].append(outputs)
+            self.wrong = [count and self._count_wrong(i, self.want[i]) for i, count in enumerate(self.wrong)]
+            if sum(self.wrong) > max(before / 2, FEW):
+                return  # rounding would have explained most of them
+
+    def report(self) -> Report:
+        outputs = [self._report_on(name) for name in self.paths] if self.got else []
+        if self.least_snr is not None and any(output.status == "mismatch" for output in outputs):
+            self.failures.append(snr.ADVICE)
+        wrong = list(itertools.compress(self.trials, self.wrong))
+        if wrong and all(1 in trial.sizes.values() for trial in wrong) and len(wrong) < len(self.got):
+            self.notices.append(_SIZE_ONE_HINT)
+        sizes = list({tuple(trial.sizes.items()): trial.sizes for trial in self.trials if trial.sizes}.values())
+        return Report(outputs, len(self.got), sizes, self.failures, self.notices, self.least_snr)
+
+    def with_layers(self, report: Report) -> Report:
+        """Only a difference, or a request, pays for looking inside. The verdict stands even if that is impossible."""
+        names = [output.name for output in report.outputs if output.status == "mismatch"]
+        if not (names or (self.settings.by_layer and self.got)):
+            return report
+        try:
+            i, wrong = self._trial_to_examine(names)
+            ran = self.job, self.module, self.arguments, self.leaves, self.paths, self.trials[: i + 1]
+            divergence, layers = examine(Case(*ran, {name: self.got[i][name] for name in wrong}))
+        except (ConversionError, ModelError, MemoryError) as error:
+            reason = error.summary if isinstance(error, ConversionError) else gist(getattr(error, "error", error))
+            if names:
+                return dataclasses.replace(report, divergence=Divergence(f"The fault cannot be located: {reason}."))
+            return dataclasses.replace(report, notices=[*report.notices, f"The layers were not compared: {reason}."])
+        return dataclasses.replace(report, divergence=divergence, layers=layers)
+
+    def _trial_to_examine(self, names: list[str]) -> tuple[int, list[str]]:
+        """The first that failed, or in a quantized file the first that is about the worst; and its wrong outputs."""
+        if not names:
+            return 0, []
+        if self.least_snr is None:
+            i = next(i for i, count in enumerate(self.wrong) if count)
+            return i, [name for name in names if self._count_wrong(i, {name: self.want[i][name]})]
+        pairs = zip(self.got, self.want, strict=False)
+        errors = [max(error_of(got[name], want[name]) for name in names) for got, want in pairs]
+        return next(i for i, error in enumerate(errors) if error >= max(errors) / 2), names
+
+    def _real_input(
+        self, number: int, sample: Sequence[Tensor], like: list[Tensor]
+    ) -> tuple[str, dict[str, int], list[Tensor]]:
+        named = {leaf.name: x for leaf, x in zip(self.interface.inputs.tensors, sample, strict=True)}
+        sizes = self.interface.sizes_of({name: tuple(x.shape) for name, x in named.items()})
+        tensors = [named[leaf.name].to(x.dtype) for leaf, x in zip(self.leaves, like, strict=True)]
+        return f"real input {number}", sizes, tensors
+
+    def _match_inputs(self) -> tuple[list[Tree], dict[str, int], list[Tensor]]:
+        """For the example's tensors: the file's input that each is, the dynamic sizes, and the tensors themselves."""
+        args, kwargs = self.arguments
+        names = [*parameter_names(self.source, len(args)), *map(str, range(len(args)))][: len(args)]
+        given = pytrees.by_path(dict(zip(names, args, strict=True)) | kwargs)
+        tensors = {path: x.detach().cpu().contiguous() for path, x in given.items() if isinstance(x, Tensor)}
+        by_name = {leaf.name: leaf for leaf in self.interface.inputs.tensors}
+        if len(tensors) != len(by_name):
+            raise ConversionError(f"{len(tensors)} example tensors were given, but the file is {self.signature}")
+        leaves = [by_name[name] for name in _pair(pytrees.input_names(tensors), list(by_name))]
+        values = list(tensors.values())
+        if self.interface.sizes and any(not x.numel() for x in values):  # dynamic sizes start at 1
+            examples = {size.name: size.example for size in self.interface.sizes}
+            values = [inputs.resized(x, shape_at(leaf, examples)) for leaf, x in zip(leaves, values, strict=True)]
+        sizes = self.interface.sizes_of({leaf.name: tuple(x.shape) for leaf, x in zip(leaves, values, strict=True)})
+        return leaves, sizes, values
+
+    def _match_outputs(self, outputs: Mapping[KeyPath, Any]) -> dict[str, KeyPath]:
+        """Where each of the file's outputs is among the source's."""
+        numbers = {path for path, leaf in self.interface.outputs.leaves() if leaf.kind == "number"}
+        paths = [path for path, x in outputs.items() if isinstance(x, Tensor) or path in numbers]
+        names = [spec.name for spec in self.signature.outputs]
+        if len(paths) != len(names):
+            self.failures.append(f"{self.name} returns {len(paths)} tensors, but the file is {self.signature}.")
+            return {}
+        return dict(zip(_pair(pytrees.output_names(paths), names), paths, strict=True))
+
+    def _named(self, outputs: Mapping[KeyPath, Any]) -> Outputs:
+        absent = torch.empty(0)  # the source may return something else at another size
+        values = {name: outputs.get(path) for name, path in self.paths.items()}
+        return {name: absent if value is None else torch.as_tensor(value) for name, value in values.items()}
+
+    def _replay(self, seed: int | None = None, ties: bool = False, jitter: int = 0) -> list[Outputs]:
+        """The trials once more from the initial state, as far as the source accepts them."""
+        results = []
+        seed = self.settings.seed if seed is None else seed
+        with eager(self.module, self.arguments, seed, jitter) as reference, contextlib.suppress(ModelError):
+            for i, trial in enumerate(self.trials[: len(self.got) if ties else None]):
+                with TiesAsIn(list(self.got[i].values())) if ties else contextlib.nullcontext():
+                    outputs = reference(trial.inputs) or {}
+                results.append(self._named(outputs))
+        return results
+
+    def _differing(self, i: int, name: str, want: Tensor) -> Tensor | str:
+        """A mask of the wrong elements, or how the tensors cannot be compared."""
+        got = self.got[i][name]
+        if got.shape != want.shape:
+            return f"has shape {list(got.shape)} for PyTorch's {list(want.shape)}"
+        if _kind(got) != _kind(want):
+            return f"is {dtype_name(got.dtype)} for PyTorch's {dtype_name(want.dtype)}"
+        return tolerance.differing(got, want, self.settings, [other[name] for other in self.also_right[i]])
+
+    def _count_wrong(self, i: int, want: Outputs) -> int:
+        verdicts = [self._differing(i, name, x) for name, x in want.items() if name not in self.random]
+        return sum(1 if isinstance(wrong, str) else int(wrong.sum()) for wrong in verdicts)
+
+    def _report_on(self, name: str) -> OutputReport:
+        if name in self.random:
+            self.notices.append(f"Output {name} is random, so its values were not compared.")
+            return OutputReport(name, "random")
+        if self.least_snr is not None:
+            return self._report_by_ratio(name, self.least_snr)
+        figures, faults = [], []
+        for i, trial in enumerate(self.trials[: len(self.got)]):
+            got, want = self.got[i][name], self.want[i][name]
+            wrong = self._differing(i, name, want) if self.wrong[i] else torch.tensor(False)
+            if isinstance(wrong, str):
+                faults.append(f"On {trial.label}, {name} {wrong}.")
+                continue
+            figures.append(tolerance.errors(got, want))
+            if wrong.any():
+                at = tuple(wrong.nonzero()[0].tolist()[: want.dim()])
+                faults.append(
+                    f"On {trial.label}, {name} differs in {int(wrong.sum())} of {wrong.numel()} values: "
+                    f"at {list(at)} the file gives {got[at].item():.7g} for PyTorch's {want[at].item():.7g}."
+                )
+        status: Status = "mismatch" if faults else "match"
+        self.failures += faults[:1]
+        if not faults and (reason := self._why_uninformative(name)):
+            self.notices.append(f"Output {name} is {reason} in PyTorch, so comparing it shows nothing.")
+            status = "inconclusive"
+        if not figures:
+            return OutputReport(name, status)
+        absolute, relative = max(f.absolute for f in figures), max(f.relative for f in figures)
+        return OutputReport(name, status, absolute, relative, min(f.snr_db for f in figures))
+
+    def _report_by_ratio(self, name: str, least: float) -> OutputReport:
+        """Rounding may change how many rows pass a threshold, and which indices win while their scores agree."""
+        pairs = [(got[name], want[name]) for got, want in zip(self.got, self.want, strict=False)]
+        alike = [(got, want) for got, want in pairs if got.shape == want.shape and _kind(got) == _kind(want)]
+        if len(alike) < len(pairs):
+            if not any(leaf.name == name and None in leaf.shape for leaf in self.interface.outputs.tensors):
+                self.failures.append(f"{name} does not have PyTorch's shape and dtype.")
+                return OutputReport(name, "mismatch")
+            share = f"{len(alike)} of {len(pairs)} trials"
+            self.notices.append(f"Output {name} was compared only where it has PyTorch's size: {share}.")
+        report, fault = snr.judged(name, alike, least)
+        if fault and report.snr_db is None and any(x.is_floating_point() for x in self.want[0].values()):
+            self.notices.append(f"{fault} The float outputs decide.")
+        elif fault:
+            self.failures.append(fault)
+            return report
+        elif reason := self._why_uninformative(name):
+            self.notices.append(f"Output {name} is {reason} in PyTorch, so comparing it shows nothing.")
+        else:
+            return report
+        return dataclasses.replace(report, status="inconclusive")
+
+    def _why_uninformative(self, name: str) -> str | None:
+        answers = [want[name] for want in self.want]
+        values = torch.cat([(x if x.is_floating_point() or x.is_complex() else x.long()).flatten() for x in answers])
+        if not values.numel():
+            return "empty"
+        if values.isnan().all():
+            return "all NaN"
+        if not values.any():
+            return "all zero"
+        if values.numel() > 1 and (values == values[0]).all():
+            return "constant"
+        first, *others = (trial.inputs for trial in self.trials)
+        varied = any(not all(map(torch.equal, first, other)) for other in others)
+        return "constant" if varied and all(torch.equal(x, answers[0]) for x in answers) else None
+
+
+def _pair(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
+    """For each of the source's names, the file's: the same where it has it, and otherwise the next in order."""
+    rest = iter(name for name in theirs if name not in ours)
+    return [name if name in theirs else next(rest) for name in ours]
+
+
+def _shapes(outputs: Outputs) -> dict[str, torch.Size]:
+    return {name: x.shape for name, x in outputs.items()}
+
+
+def _kind(x: Tensor) -> tuple[bool, bool, bool]:
+    return x.is_floating_point(), x.is_complex(), x.dtype == torch.bool
