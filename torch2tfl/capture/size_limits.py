@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch2tfl.capture.diagnosis import refusal
 from torch2tfl.capture.dynamic_shapes import Request, Slot
 from torch2tfl.errors import Problem
-from torch2tfl.fileformat import guards
+from torch2tfl.fileformat import size_guards as guards
 from torch2tfl.fileformat.metadata import Axis, DynamicSize
 from torch2tfl.pytorch import export
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch2tfl.errors import ConversionError
-from torch2tfl.fileformat import guards
-from torch2tfl.fileformat.guards import Expression
+from torch2tfl.fileformat import size_guards as guards
+from torch2tfl.fileformat.size_guards import Expression
 
 KEY = "torch2tfl"
 VERSION = 2  # adds channels last. A record without that is written as version 1, which every release reads.

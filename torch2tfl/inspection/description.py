@@ -1,4 +1,4 @@
-"""Putting a file's description together."""
+"""Working out what `inspect` says of a `.tflite` file. `report/description.py` prints it."""
 
 from collections import Counter
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The declared roles of operands, for an operator as any converter's file has it."""
+"""Finding an operator's data, weights or bias among its inputs in a `.tflite` file, by its declaration."""
 
 from torch2tfl.fileformat.reader import Operator, Tensor
 from torch2tfl.fileformat.schema import operator_name

@@ -1,4 +1,4 @@
-"""Calibration: running the float graph on real data, and what is kept of it. None of that grows with the data."""
+"""Calibration: running the float graph on real data, keeping histograms and moments in constant memory."""
 
 import math
 from collections.abc import Iterable, Sequence

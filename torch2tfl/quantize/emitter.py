@@ -11,7 +11,7 @@ import torch
 from torch2tfl.ir import Builder, Constant, Encoding, Graph, Node, Role, Scale, Type, Value, current_builder, mapped
 from torch2tfl.ir.sizes import numel
 from torch2tfl.ops import tfl
-from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.ops.shaping import activated, casted
 from torch2tfl.options import FLOAT, Mode
 from torch2tfl.quantize.layers import weights_of

@@ -9,7 +9,7 @@ import torch
 from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Graph, Node, Value
 from torch2tfl.ops import tfl
-from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.options import DYNAMIC_INT8, FLOAT, WEIGHTS_ONLY, Mode, Quantization, mode_named
 from torch2tfl.quantize.layers import Readers, floats, groups_of, is_rectified, path_of, readers_in, weights_of
 from torch2tfl.quantize.ranges import Ranges

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Encoding, Graph, Node, Scale, Value
 from torch2tfl.ops import tfl
-from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.options import FLOAT, INT8, INT16X8
 from torch2tfl.quantize.layers import as_filter, as_matrix, floats, readers_in, weights_of
 from torch2tfl.quantize.plan import Choice, Plan, touches_floats

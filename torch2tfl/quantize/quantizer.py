@@ -7,7 +7,7 @@ import torch
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Graph, Node
-from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.options import INT8, INT16X8, Quantization
 from torch2tfl.quantize.calibration import Statistics
 from torch2tfl.quantize.calibration_data import Sample, Samples

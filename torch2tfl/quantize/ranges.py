@@ -1,4 +1,4 @@
-"""Choosing the encoding of each activation, by the error that it causes."""
+"""Choosing each activation's scale and zero point, for the least error of rounding and clipping."""
 
 import functools
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch2tfl.ir import Constant, Encoding, Graph, Node, Value
 from torch2tfl.ops import tfl
-from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.quantize.calibration import CENTRES, INFINITE, Histogram
 from torch2tfl.quantize.layers import readers_in
 from torch2tfl.transforms.masks import APART, MASKED

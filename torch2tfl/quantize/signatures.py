@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Graph, Interpreter, InvalidInput
-from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.options import Quantization
 from torch2tfl.quantize.calibration_data import Samples, SampleWriter
 from torch2tfl.quantize.plan import Planner, dynamic_inputs, refuse_idle_patterns

@@ -1,4 +1,4 @@
-"""A graph as the file has it: attributes that are operands there become tensors, and dynamic sizes are computed."""
+"""From nodes to steps, the operators of the file: attributes such as a shape become the tensors that kernels read."""
 
 import itertools
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch2tfl.errors import Problem
 from torch2tfl.ir import Graph, Pass
 from torch2tfl.ir.lazy import Tensor
-from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.targets.limits import Consequence, Runtime
 
 # Warnings about the float graph, from reading it or from running it on some examples.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from torch2tfl.fileformat import guards
+from torch2tfl.fileformat import size_guards as guards
 from torch2tfl.fileformat.metadata import Interface
 
 Sizes = dict[str, int]

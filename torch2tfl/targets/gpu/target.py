@@ -1,6 +1,6 @@
 """The steps that make a graph suit the GPU, in order."""
 
-from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.targets.gpu import arithmetic, axis_workarounds, four_axes, indexing, layers, quantized
 from torch2tfl.targets.gpu.activation_overflow import overflows
 from torch2tfl.targets.gpu.float16 import for_float16

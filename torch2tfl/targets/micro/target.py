@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch2tfl.ir import OPS, IntegerKernel, Op, Scale
 from torch2tfl.ops import tfl
-from torch2tfl.ops.quantized_kernels import QuantizedKernels
+from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.targets.kernel_table import takes
 from torch2tfl.targets.micro import fitting, quantized
 from torch2tfl.targets.micro.limits import MICRO
