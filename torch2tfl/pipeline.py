@@ -255,10 +255,12 @@ def _write(
         return NamedGraph(graph, inputs, _names(interface.outputs, len(graph.outputs) - len(graph.state)))
 
     entries = {key: signature(graph, interfaces[key]) for key, graph in graphs.items()}
+    records = {metadata.KEY: metadata.encode(interfaces)} if recorded else {}
+    records |= {} if target.optimised_kernels else {metadata.KERNELS_KEY: b"reference"}
     try:
         file = ModelFile()
         with file.path.open("w+b") as stream:
-            return file, write(stream, entries, {metadata.KEY: metadata.encode(interfaces)} if recorded else {})
+            return file, write(stream, entries, records)
     except OSError as error:
         folder, reason = tempfile.gettempdir(), error.strerror or error
         raise ConversionError(f"cannot write to {folder}: {reason}. Set TMPDIR to use another.") from error

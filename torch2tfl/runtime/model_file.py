@@ -13,7 +13,7 @@ from torch2tfl.fileformat import metadata
 from torch2tfl.fileformat.reader import reading
 from torch2tfl.runtime.entries import entries_of
 from torch2tfl.runtime.runner import Runner
-from torch2tfl.runtime.session import Session
+from torch2tfl.runtime.session import RESOLVERS, Session
 
 
 class ModelFile:
@@ -37,15 +37,22 @@ class ModelFile:
         except OSError as error:
             raise ConversionError(f"cannot read {path}: {error.strerror or error}") from error
         try:
-            file.session  # noqa: B018 - the interpreter checks the file's structure, before Python follows any offset
+            Session(file.path)  # the interpreter checks the file's structure, before Python follows any offset
         except ConversionError as error:
             reason = error.summary.replace(str(file.path), str(path))
             raise ConversionError(f"{path} is truncated, damaged or made for a newer runtime. {reason}") from error
         file.signatures  # noqa: B018 - a damaged record is refused now rather than at the first call
         return file
 
-    def new_session(self) -> Session:
-        return Session(self.path)
+    def new_session(self, kernels: str | None = None) -> Session:
+        return Session(self.path, kernels=kernels or self.kernels)
+
+    @functools.cached_property
+    def kernels(self) -> str:
+        """Those of LiteRT that are the nearest to what the file was made for."""
+        with reading(self.path) as reader:
+            named = bytes(reader.metadata().get(metadata.KERNELS_KEY, b"")).decode(errors="replace")
+        return named if named in RESOLVERS else "xnnpack"
 
     @functools.cached_property
     def session(self) -> Session:

@@ -14,13 +14,16 @@ import numpy as np
 from torch2tfl.errors import ConversionError
 from torch2tfl.runtime.entries import Entry
 
+RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
+
 
 class Session:
-    """One interpreter, and so one copy of the file's state."""
+    """One interpreter, and so one copy of the file's state. `kernels` is a key of `RESOLVERS`."""
 
-    def __init__(self, path: Path, threads: int | None = None, **options: Any) -> None:
-        from ai_edge_litert.interpreter import Interpreter
+    def __init__(self, path: Path, threads: int | None = None, kernels: str = "xnnpack", **options: Any) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+        options["experimental_op_resolver_type"] = OpResolverType[RESOLVERS[kernels]]
         # By default as many threads as PyTorch has been given, if it is in use.
         threads = threads or (sys.modules["torch"].get_num_threads() if "torch" in sys.modules else os.cpu_count())
         with _as_refusal("load"), _without_info_lines():

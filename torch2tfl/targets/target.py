@@ -28,6 +28,7 @@ class Target:
     lints: tuple[Lint, ...] = ()
     kernels: QuantizedKernels = field(default_factory=QuantizedKernels)
     xnnpack: bool = True  # whether forms that suit XNNPACK are worth having
+    optimised_kernels: bool = True  # whether the file is verified with XNNPACK, rather than with the reference kernels
     in_place: bool = True  # whether the builtin kernels that overwrite their inputs may run the file
 
     @property

@@ -65,7 +65,7 @@ def examine(case: Case) -> tuple[Divergence | None, list[LayerReport]]:
         return None, layers
     places = list(dict.fromkeys(step.place for step in search.suspects(jumps)))
     notes = [_summary(places, shows, search.is_float)]
-    if not _shows_without_xnnpack(case, stateful):
+    if case.job.file.kernels == "xnnpack" and not _shows_without_xnnpack(case, stateful):
         notes.append(_XNNPACK)
     elif places and len(file.signatures) > 1 and stateful:
         notes.append("Another signature may have left wrong state for it.")
@@ -85,7 +85,7 @@ def _compared(
         raise ConversionError(f"the file's tensors would take {size / 2**30:.0f} GB. Try a smaller input")
     first = {id(module): path for path, module in case.module.named_modules()}
     names = {path: first[id(module)] for path, module in case.module.named_modules(remove_duplicate=False)}
-    session = ProbingSession(case.job.file.path)
+    session = ProbingSession(case.job.file.path, case.job.file.kernels)
     case.job.prelude(session)
     matches: dict[Step, Match] = {}
     bounds: dict[Step, ErrorBounds] = {}
@@ -115,7 +115,7 @@ def _compared(
 
 def _shows_without_xnnpack(case: Case, stateful: bool) -> bool:
     try:
-        session = ProbingSession(case.job.file.path, xnnpack=False)
+        session = ProbingSession(case.job.file.path, "builtin")
         case.job.prelude(session)
         return case.shows_in([case.run(session, trial) for trial in case.trials[0 if stateful else -1 :]][-1])
     except ConversionError:  # some files need XNNPACK

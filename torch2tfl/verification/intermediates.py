@@ -31,15 +31,12 @@ class Probe:
 class ProbingSession(Session):
     """Keeps every tensor. XNNPACK shows only the edges of what it is given, so it gets one operator at a time."""
 
-    def __init__(self, path: Path, xnnpack: bool = True) -> None:
-        from ai_edge_litert.interpreter import OpResolverType
-
-        options: dict[str, Any] = {"experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
-        if xnnpack:
-            options = {"experimental_preserve_all_tensors": True, "experimental_disable_delegate_node_fusion": True}
+    def __init__(self, path: Path, kernels: str) -> None:
+        options: dict[str, Any] = {"experimental_preserve_all_tensors": True}
+        options |= {"experimental_disable_delegate_node_fusion": True} if kernels == "xnnpack" else {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            super().__init__(path, **options)
+            super().__init__(path, kernels=kernels, **options)
 
     def values(self, tensor: reader.Tensor, subgraph: int) -> Tensor:
         """What it stood for in the last call, in float32."""

@@ -30,5 +30,6 @@ TARGET = Target(
     lints=(overflow_risks,),
     kernels=QuantizedKernels({op: _integer_kernel(op, op.integer) for op in OPS.values() if op.integer}, hybrid=False),
     xnnpack=False,
+    optimised_kernels=False,
     in_place=False,
 )
