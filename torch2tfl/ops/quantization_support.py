@@ -14,6 +14,7 @@ class QuantizedKernels:
     overrides: Mapping[Op, IntegerKernel] = field(default_factory=dict)
     hybrid: bool = True  # whether any kernel takes float activations with integer weights
     blockwise: bool = True  # whether a file with blocks of 4-bit weights can be loaded
+    per_channel_dense: bool = True  # whether a dense layer with a scale for each row is as good as one without
 
     def of(self, node: Node) -> IntegerKernel | None:
         return self.overrides.get(node.op, node.op.integer)
@@ -24,5 +25,9 @@ class QuantizedKernels:
         return bool(kernel and kernel.scale is Scale.PICKED and node.out.dtype == torch.float32)
 
     def __and__(self, other: "QuantizedKernels") -> "QuantizedKernels":
-        overrides = {**self.overrides, **other.overrides}
-        return QuantizedKernels(overrides, self.hybrid and other.hybrid, self.blockwise and other.blockwise)
+        return QuantizedKernels(
+            {**self.overrides, **other.overrides},
+            self.hybrid and other.hybrid,
+            self.blockwise and other.blockwise,
+            self.per_channel_dense and other.per_channel_dense,
+        )

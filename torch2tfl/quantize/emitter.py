@@ -18,7 +18,7 @@ from torch2tfl.quantize.layers import weights_of
 from torch2tfl.quantize.plan import Choice, Plan
 from torch2tfl.quantize.prequantized import encoding_chosen_by
 from torch2tfl.quantize.ranges import rounded
-from torch2tfl.quantize.weights import integer_bias, scale_of
+from torch2tfl.quantize.weights import integer_bias, rows_are_alike, scale_of
 
 FINEST = 1 / 250  # of a result's scale, to what it is computed from: kernels refuse to multiply by 256 or more
 SMALLEST_HALVED = 1024  # elements of a constant other than weights
@@ -115,7 +115,9 @@ class _Emitter:
         activations, filters, weights = self.recipe.activations, self.recipe.filters, weights_of(node)
         result = _fixed(node, dtype)
         if weights and node.op.is_layer:
-            x, filter = self.any(node.x, dtype), filters.filter(node, weights, mode.bits, weights in self.tables)
+            prefers_one = node.op is tfl.fully_connected and not self.recipe.kernels.per_channel_dense
+            one_scale = weights in self.tables or (prefers_one and rows_are_alike(node, weights))
+            x, filter = self.any(node.x, dtype), filters.filter(node, weights, mode.bits, one_scale)
             inputs = _of_layer(node, x, *integer_bias(node, filters.bias(node, filter), filter, x))
         elif weights and dtype == "int8":
             inputs = [filters.filter(node, weights, 8, one_scale=True), self.get(node.index)]

@@ -90,6 +90,12 @@ class Weights:
         return _rounded(node, weights, scales, encoding, assumed and partial(_assumed_covariance, *assumed), how)
 
 
+def rows_are_alike(node: Node, weights: Constant) -> bool:
+    """Whether one scale for all would cost no row more than half a bit."""
+    scales = cached((None, node.op.channel_axis), weights, lambda: _scales(node, weights, None, None))
+    return bool(scales.min() >= scales.max() * 0.5**0.5)
+
+
 def _scales(node: Node, weights: Constant, block: int | None, power: Tensor | None) -> Tensor:
     """For each row, or for each block of one."""
     peaks = torch.empty(weights.shape[node.op.channel_axis], 1)

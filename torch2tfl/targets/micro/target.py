@@ -28,7 +28,11 @@ TARGET = Target(
     after_quantization=(quantized.RULES,),
     before_writing=(schedule,),
     lints=(overflow_risks,),
-    kernels=QuantizedKernels({op: _integer_kernel(op, op.integer) for op in OPS.values() if op.integer}, hybrid=False),
+    kernels=QuantizedKernels(
+        {op: _integer_kernel(op, op.integer) for op in OPS.values() if op.integer},
+        hybrid=False,
+        per_channel_dense=False,
+    ),
     xnnpack=False,
     optimised_kernels=False,
     in_place=False,
