@@ -78,3 +78,12 @@ def test_the_flag():
     result = json.loads(CliRunner().invoke(main, ["convert", net, "out.tflite", "--channels-last", "--json"]).stdout)
     assert result["signatures"]["serving_default"]["outputs"][0]["shape"] == [1, 6, 6, 4]
     assert CliRunner().invoke(main, ["verify", net, "out.tflite"]).exit_code == 0
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_every_other_axis_dynamic(channels):
+    conv, sizes = nn.Conv2d(channels, 4, 3, padding=1), ({0: Dim("b"), 2: Dim("h"), 3: Dim("w")},)
+    model = torch2tfl.convert(conv, torch.randn(2, channels, 8, 8), dynamic_shapes=sizes, channels_last=True)
+    x = torch.randn(3, channels, 9, 11)
+    torch.testing.assert_close(model(x), conv(x))
+    assert "TRANSPOSE" not in operators(bytes(model))

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.metadata import TO_FIRST, TO_LAST, Interface, Tree
-from torch2tfl.ir import Graph, Value, with_inputs, with_outputs
+from torch2tfl.ir import Builder, Graph, Node, Value, constant, with_outputs
+from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import transposed
 from torch2tfl.options import ChannelsLast
 
@@ -44,7 +46,20 @@ def transposed_at_boundary(graph: Graph, interface: Interface) -> Graph:
     if not first | last:
         return graph
     inputs = [Value([x.shape[a] for a in TO_LAST], x.dtype) if i in first else x for i, x in enumerate(graph.inputs)]
-    graph = with_inputs(graph, inputs, lambda position, x: transposed(x, TO_FIRST) if position in first else x)
+    images = {inputs[position] for position in first}
+
+    def as_before(x: Any) -> Any:
+        return transposed(x, TO_FIRST) if x in images else x
+
+    def visit(node: Node, operands: list[Any]) -> Sequence[Value]:
+        # Sizes are read from the input itself, ahead of the transpose, which may become a reshape that needs them.
+        if node.op is tfl.shape and operands[0] in images:
+            return [tfl.gather(tfl.shape(operands[0]), constant(list(TO_FIRST), torch.int32), axis=0)]
+        return builder.copy(node, list(map(as_before, operands)))
+
+    with Builder() as builder:
+        outputs = list(map(as_before, builder.inline(graph, inputs, visit)))
+        graph = builder.finish(graph, inputs, outputs)
     return with_outputs(graph, lambda position, y: transposed(y, TO_LAST) if position in last else y)
 
 
