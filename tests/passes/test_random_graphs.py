@@ -18,7 +18,8 @@ def test_random_graph(seed):
 
 
 def test_random_graph_with_a_dynamic_batch(seed):
-    source, function, arguments = program(seed, batches=(5, 8, 2, 1))
+    sizes = [{0: batch} for batch in (5, 8, 2, 1)]
+    source, function, arguments = program(seed, sizes=sizes)
     print(source)
     dynamic = [{0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}, None]
-    assert_converts(function, *arguments(), also=map(arguments, (8, 2, 1)), dynamic=dynamic, tolerance=1e-3)
+    assert_converts(function, *arguments(), also=map(arguments, sizes[1:]), dynamic=dynamic, tolerance=1e-3)

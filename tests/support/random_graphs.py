@@ -122,16 +122,17 @@ def table(shape):
     return (torch.arange(count) * 2.3 + count).sin().reshape(shape)
 
 
-def program(seed, length=14, batches=()):
+def program(seed, length=14, sizes=({},), shape=None):
     """The source of `def f(a, b, c)`, the function itself, and a maker of arguments for it.
 
-    With `batches`, the first axis of `a` and `b` may have any of these sizes, and by default has the first.
+    Each of `sizes` maps axes of `a` and `b` to lengths that the program runs with. The first is the maker's default.
     """
     rng = random.Random(seed)
-    shape = [rng.choice([1, 2, 3, 4, 6]) for _ in range(rng.randint(2, 5))]
+    shape = shape or [rng.choice([1, 2, 3, 4, 6]) for _ in range(rng.randint(2, 5))]
 
-    def arguments(batch=batches[0] if batches else shape[0]):
-        return torch.randn(batch, *shape[1:]), torch.randint(-9, 9, (batch, *shape[1:])), torch.randn(shape[-1])
+    def arguments(lengths=sizes[0]):
+        sized = [lengths.get(axis, size) for axis, size in enumerate(shape)]
+        return torch.randn(sized), torch.randint(-9, 9, sized), torch.randn(sized[-1])
 
     def compiled(lines, results):
         source = "\n    ".join(["def f(a, b, c):", "v0, v1, v2 = a.clone(), b.clone(), c.clone()", *lines, results])
@@ -148,13 +149,13 @@ def program(seed, length=14, batches=()):
             line = f"x, y = v{first}, v{second}; v{count} = {rng.choice(STEPS)(rng, values[first], values[second])}"
             function = compiled([*lines, line], f"return {', '.join(f'v{i}' for i in range(count + 1))}")[1]
             trial = function(*example)
-            for batch in batches[1:]:
-                function(*arguments(batch))
+            largest = max((function(*arguments(lengths))[-1].numel() for lengths in sizes[1:]), default=0)
         except (RuntimeError, ValueError, IndexError, TypeError, AttributeError):
             continue
         overlapping = "_(" in line and 0 in values[first].stride()
         if (
             0 < trial[-1].numel() < 3000
+            and largest < 50_000
             and trial[-1].ndim < 8
             and trial[-1].float().abs().max() < 50
             and not overlapping
