@@ -120,6 +120,7 @@ class VerifyOptions:
     rtol: float | None = None
     atol: float | None = None
     min_snr: float | None = None
+    budget: float | None = None  # the error budget that the file was made for, in dB
     by_layer: bool = False  # measure every module's error, even where the outputs match
 
     def __post_init__(self) -> None:

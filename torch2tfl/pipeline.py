@@ -28,7 +28,7 @@ from torch2tfl.serialize import NamedGraph, write
 from torch2tfl.sources.source import Source
 from torch2tfl.targets import Consequence, Runtime, Target, choose
 from torch2tfl.transforms import run_passes
-from torch2tfl.verification import RealInputs, matched, snr, verify_signatures
+from torch2tfl.verification import RealInputs, matched, verify_signatures
 
 VERIFIED_SAMPLES = 8
 
@@ -57,12 +57,12 @@ def convert(source: Source, options: Options, progress: Progress = lambda *_: No
         raise ConversionError(f"{subject.name} cannot run on {refused[0].title}", refused[0].rejected)
     report, size = None, file.path.stat().st_size
     if settings := options.verification:
-        if (budget := options.quantization and options.quantization.min_snr) and budget < snr.LEAST_SNR["int8"]:
-            # A budget under the usual pass mark says that the user accepts such noise, so the mark gives way. It is
-            # halved because the budget was met on held-out samples, and those that verify may come out a little worse.
-            settings = replace(settings, min_snr=budget / 2)
+        settings = replace(settings, budget=options.quantization.min_snr if options.quantization else None)
         with run.stage("verify"):
             report = subject.judge(file, settings, run.real)
+            if report.uneven:  # without rounding, a fault shows for what it is
+                unrounded = subject.judge(run.in_float(), VerifyOptions(trials=0, seed=settings.seed), {})
+                report = report if unrounded else unrounded
     model = Model(file, run.output_specs, subject.bundle)
     if summary := run.summary:
         model.summary = "\n".join([summary.heading(size), *([str(report)] if report else []), *summary.lines(True)])
@@ -165,8 +165,8 @@ class _Run:
         with self.stage("lower"):
             graphs = self._lowered(captured)
         with self.stage("optimise"):
-            graphs = optimise(graphs, target.xnnpack)
-            floats = {key: run_passes(target.before_quantization, graph) for key, graph in graphs.items()}
+            graphs = optimise(graphs, target.xnnpack, bool(quantization))
+            self.floats = floats = {key: run_passes(target.before_quantization, graph) for key, graph in graphs.items()}
         with self.stage("quantize") if quantization else contextlib.nullcontext():
             graphs = floats if self.problems else self._quantized(floats)
         if self.summary and len(graphs) > 1:
@@ -176,6 +176,10 @@ class _Run:
         with self.stage("check the target") if target.devices else contextlib.nullcontext():
             self._judge_limits(file, origins, floats)
         return file
+
+    def in_float(self) -> ModelFile:
+        """The file that `build` would have written without quantization."""
+        return _write(self.floats, self.interfaces, self.target)[0]
 
     def _refuse(self, problems: list[Problem], cause: Exception | None = None) -> None:
         if problems and not self.persevere:

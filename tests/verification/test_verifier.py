@@ -280,3 +280,43 @@ def test_conversion_reports_its_stages(layers):
     conversion = pipeline.convert(Source(layers[0], (X,)), Options(), lambda stage, *_: stages.append(stage)).outcome
     assert stages == list(conversion.seconds) == ["capture", "lower", "optimise", "serialize", "verify"]
     assert conversion.verification and conversion.lowerings
+
+
+@pytest.mark.parametrize("example", [(3, 6, 4), (1, 6, 4)])
+def test_each_size_is_tried_at_one_alone(example):
+    pool = Apply(lambda x: (x.sum(2, True).squeeze().softmax(-1).reshape(x.shape[0], -1, 1) * x).sum(1))
+    sizes = (({0: torch.export.Dim("b"), 1: torch.export.Dim("n")},),)
+    with pytest.raises(ConversionError, match=r"n = 1|needs"):
+        torch2tfl.convert(pool, torch.randn(example), dynamic_shapes=sizes)
+
+
+@pytest.mark.parametrize("value", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d(8), nn.GroupNorm(8, 8)])
+def test_a_blank_example_before_a_norm(norm, value):
+    module, x = nn.Sequential(nn.Conv2d(3, 8, 3), norm, nn.ReLU()), torch.full((1, 3, 32, 32), value)
+    model = torch2tfl.convert(module, x)
+    module.append(Apply(lambda y: y + 0.2))
+    assert not torch2tfl.verify(module, model, x, trials=0)
+
+
+@pytest.mark.parametrize("phase", [torch.angle, lambda z: torch.atan2(z.imag, z.real), lambda z: z.angle().sum(1)])
+def test_a_phase_is_pi_or_minus_pi(phase):
+    def of(change):  # the first frame is symmetric, so its whole spectrum is real
+        return lambda x: phase(change(torch.stft(x, 128, 64, window=torch.hann_window(128), return_complex=True)))
+
+    x = torch.randn(8, 500)
+    assert against(of(lambda z: z), of(lambda z: z), x)
+    assert not against(of(lambda z: z), of(lambda z: z.conj()), x)
+
+
+def test_near_ties_decide_which_boxes_survive():
+    from torchvision.ops import nms
+
+    boxes = torch.arange(40.0)[:, None] + torch.tensor([0, 0, 9, 9])
+
+    def detect(sign, overlap=0.5):
+        return lambda x: boxes[nms(boxes, 1 + sign * 1e-6 * x.tanh(), overlap)] * 2
+
+    x = torch.randn(40)
+    assert against(detect(1), detect(-1), x)
+    assert not against(detect(1), detect(-1, overlap=0.2), x)

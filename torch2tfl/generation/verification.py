@@ -21,11 +21,12 @@ STEPS = 64  # after a prompt somewhat longer than one prefill
 LAST_STEPS = 16  # after one that leaves only these of the context
 TOLERANCE = 1e-3  # of a float file's logits, as a share of their standard deviation
 LEAST_KEPT = 0.5  # of what the model's distributions say beyond their average, in a quantized file
+SOUND_DIVERGENCE = 0.1  # nats, which is a tenth more perplexity
 
 
 def verify_generation(model: Any, tokenizer: Any, file: ModelFile, settings: VerifyOptions) -> Report:
     """The file is fed transformers' tokens, so that one different choice does not spoil the steps after it."""
-    least = snr.least_snr(set.union(*file.quantized_types), settings.min_snr)
+    marks = snr.marks_for(*file.quantized_types, settings)
     decoder = Decoder(file)
     context, first = decoder.context, min(decoder.prefill * 5 // 4 + 2, decoder.context)
     plans = {first: min(STEPS, context - first + 1)}
@@ -42,8 +43,9 @@ def verify_generation(model: Any, tokenizer: Any, file: ModelFile, settings: Ver
     positions = [length - 1 + step for length, steps in plans.items() for step in range(steps)]
     agreement = float((got.argmax(1) == want.argmax(1)).double().mean())
     generation = Generation(list(plans), len(got), agreement, _divergence(want, got))
-    output, fault = _exactly(got, want, positions, settings) if least is None else _roughly(got, want, least)
-    return Report([output], len(runs), [], [fault] if fault else [], [], least, generation=generation)
+    one = _roughly(got, want, marks) if marks else snr.Judgement(*_exactly(got, want, positions, settings))
+    failures, notices = ([text] if text else [] for text in (one.fault, one.doubt))
+    return Report([one.report], len(runs), [], failures, notices, marks.least if marks else None, generation=generation)
 
 
 def _prompt(model: Any, tokenizer: Any, length: int, seed: int) -> list[int]:
@@ -85,16 +87,18 @@ def _exactly(
     return OutputReport("logits", "mismatch", *figures), fault
 
 
-def _roughly(got: Tensor, want: Tensor, least: float) -> tuple[OutputReport, str | None]:
+def _roughly(got: Tensor, want: Tensor, marks: snr.Marks) -> snr.Judgement:
     """A constant added to all logits means nothing, so it is taken off."""
-    output, fault = snr.judged("logits", [tuple(x - x.mean(1, keepdim=True) for x in (got, want))], least)  # type: ignore[list-item]
+    pair = got - got.mean(1, keepdim=True), want - want.mean(1, keepdim=True)
+    one = snr.judged("logits", [pair], ["the generated text"], marks)
     lost, known = _divergence(want, got), _divergence(want, want.softmax(1).mean(0).log().expand_as(want))
-    if not fault and not lost <= (1 - LEAST_KEPT) * known:
-        fault = f"The next-token distributions diverge by {lost:.2g} nats, and a fixed guess by {known:.2g}."
-    if not fault:
-        return output, None
-    advice = "Either the file has other weights, or quantization has ruined it: try a more precise mode, or --layers."
-    return replace(output, status="mismatch"), f"{fault} {advice}"
+    text = f"The next-token distributions diverge by {lost:.2g} nats, and a fixed guess by {known:.2g}."
+    remedy = "try a more precise mode, or --layers."
+    if fault := one.fault or (None if lost <= (1 - LEAST_KEPT) * known else text):
+        advice = f"Either the file has other weights, or quantization has ruined it: {remedy}"
+        return snr.Judgement(replace(one.report, status="mismatch"), f"{fault} {advice}")
+    doubtful = lost > SOUND_DIVERGENCE and marks.sound > marks.least
+    return snr.Judgement(one.report, doubt=f"{text} The file will write worse text: {remedy}" if doubtful else None)
 
 
 def _divergence(want: Tensor, got: Tensor) -> float:

@@ -1,5 +1,7 @@
 """Fusing activations, scales, shifts and flattening into a neighbouring layer. Batch norm is the common case."""
 
+import functools
+
 import torch
 
 from torch2tfl.ir import OPS, SMALL, Constant, Node, Value, constant
@@ -12,10 +14,12 @@ _LAYERS = [op for op in OPS.values() if op.is_layer]
 _FUSED = {tfl.relu: "RELU", tfl.relu6: "RELU6", tfl.relu_n1_to_1: "RELU_N1_TO_1"}
 _TAKES_ONE = [op for op in OPS.values() if "activation" in op.defaults]
 LARGEST_SHIFT = 16  # a larger one may cancel its input, and folding it would lose that input's precision
+CENTRING_SHIFT, EVENING_FACTOR = 4, 8  # beyond these, a shift or a gain is there to even out raw features
 LARGEST_BIAS = 2**14  # a layer sums on top of its bias, and (y + 2**23) - 2**23 is a way to round
 LARGEST_FACTOR = 1e20  # scaled weights must not overflow where the scaled result does not
 
 RULES = RuleSet()
+UNLESS_QUANTIZED = RuleSet()
 
 
 def _per_channel(node: Node) -> Value | None:
@@ -91,12 +95,14 @@ def _keeps_channels(move: Node) -> bool:
 
 
 @RULES.rule(tfl.fully_connected, tfl.conv_2d)
-def into_the_layer_after(layer: Node) -> Value | None:
+def into_the_layer_after(layer: Node, rounded: bool = True) -> Value | None:
     """W(x * a) is (W * a)x, and W(x + b) is Wx + Wb where no padding comes between."""
     node = plain(layer.x.made_by(tfl.mul, tfl.add))
     if not node or layer.x.uses > 3 or not _own_weights(layer) or not same(layer.filter.shape[-1], layer.x.shape[-1]):
         return None
     if not same(node.x.shape[-1] if node.x.ndim else 0, layer.x.shape[-1]) or not (vector := _per_channel(node)):
+        return None
+    if rounded and not _is_standardized(node.x) and _evens_out(node):
         return None
     if node.op is tfl.mul:
         return layer.again(x=node.x, filter=tfl.mul(layer.filter, vector))
@@ -104,6 +110,28 @@ def into_the_layer_after(layer: Node) -> Value | None:
         return None
     shift = tfl.fully_connected(reshaped(vector, (1, *vector.shape)), layer.filter, layer.bias)
     return layer.again(x=node.x, bias=reshaped(shift, shift.shape[1:]))
+
+
+UNLESS_QUANTIZED.rule(tfl.fully_connected, tfl.conv_2d)(functools.partial(into_the_layer_after, rounded=False))
+
+
+def _evens_out(node: Node) -> bool:
+    """Whether its input may be far less even than its result. A quantized layer would then round the wrong one."""
+    sizes = node.y.tensor().abs().flatten()
+    if node.op is tfl.add:
+        return bool(sizes.max() > CENTRING_SHIFT)
+    sizes = sizes[sizes > 0]
+    return bool(len(sizes) and sizes.quantile(0.75) > EVENING_FACTOR * sizes.min())
+
+
+def _is_standardized(x: Value) -> bool:
+    """Whether it is a norm's result, or that with a gain."""
+    if (gain := x.made_by(tfl.mul)) and isinstance(gain.y, Constant):
+        x = gain.x
+    while move := x.made_by(tfl.reshape, tfl.transpose):
+        x = move.x
+    norm = x.made_by(tfl.mul, tfl.div)
+    return bool(norm and any(y.made_by(tfl.rsqrt, tfl.sqrt) for y in norm.inputs))
 
 
 @RULES.rule(tfl.fully_connected)

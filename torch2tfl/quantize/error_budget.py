@@ -17,6 +17,7 @@ from torch2tfl.quantize.layers import as_filter, as_matrix, floats, readers_in, 
 from torch2tfl.quantize.plan import Choice, Plan, Planner, without_islands
 from torch2tfl.quantize.ranges import Ranges, rounded
 from torch2tfl.quantize.weights import Weights, decoded
+from torch2tfl.transforms import noise
 from torch2tfl.transforms.masks import is_signal
 
 PROBES = 3  # samples that sensitivity is measured on
@@ -47,27 +48,26 @@ class Budget:
         target = self.planner.options.min_snr or 0
         self.readers = readers_in(self.graph)
         self.wanted = [[outputs[i] for i in self.judged] for outputs in map(Interpreter(self.graph), self.held_out)]
-        snr, safe = self._measure(plan)
+        snr = self._measure(plan)
         for stage in (
             () if self.planner.options.integer_only else (self._activations, self._bits, self._inputs, self._floats)
         ):
-            if safe >= target or not (steps := stage(plan)):
+            if snr >= target or not (steps := stage(plan)):
                 continue
             base, low, high = plan, 0, len(steps)
-            snr, safe = self._measure(plan := self._raised(base, steps))
-            while safe >= target and high - low > max(1, CLOSE_ENOUGH * len(steps)):
+            snr = self._measure(plan := self._raised(base, steps))
+            while snr >= target and high - low > max(1, CLOSE_ENOUGH * len(steps)):
                 middle = (low + high) // 2
-                figures = self._measure(trial := self._raised(base, steps[:middle]))
-                if figures[1] >= target:
-                    high, plan, (snr, safe) = middle, trial, figures
+                if (found := self._measure(trial := self._raised(base, steps[:middle]))) >= target:
+                    high, plan, snr = middle, trial, found
                 else:
                     low = middle
         if all(choice.mode is FLOAT or not (choice.mode.integer or weights_of(node)) for node, choice in plan.items()):
             raise ConversionError(f"the error budget of {target:g} dB cannot be met with any layer quantized")
-        if safe < target:
+        if snr < target:
             limit = " with integers only" if self.planner.options.integer_only else ""
             raise ConversionError(
-                f"the error budget of {target:g} dB cannot be met{limit}: the best is {safe:.1f} dB. "
+                f"the error budget of {target:g} dB cannot be met{limit}: the best is {snr:.1f} dB. "
                 "Lower it, or try a more precise mode."
             )
         return plan, snr
@@ -75,17 +75,19 @@ class Budget:
     def _raised(self, plan: Plan, steps: list[Raise]) -> Plan:
         return without_islands(plan | {node: choice for step in steps for node, choice in step.items()}, self.readers)
 
-    def _measure(self, plan: Plan) -> tuple[float, float]:
-        """The worst output's ratio; and the same less its standard error, as unseen samples will differ."""
-        run, energies = self.load(plan), []
-        for sample, wanted in zip(self.held_out, self.wanted, strict=True):
-            got = run(sample)
-            energies.append([_energies(got[i], want) for i, want in zip(self.judged, wanted, strict=True)])
-        signal, noise = torch.tensor(energies, dtype=torch.float64).unbind(2)
-        ratio = noise.sum(0) / signal.sum(0).clamp(min=1e-300)
-        doubt = (noise - ratio * signal).square().sum(0).sqrt() / signal.sum(0).clamp(min=1e-300)
-        snr, safe = (float(-10 * x.nan_to_num(math.inf).max().clamp(min=1e-20).log10()) for x in (ratio, ratio + doubt))
-        return snr, safe
+    def _measure(self, plan: Plan) -> float:
+        """The ratio of the worst output, in its worst part and sample."""
+        got = list(map(self.load(plan), self.held_out))
+        found = [math.inf]
+        for position, wanted in zip(self.judged, zip(*self.wanted, strict=True), strict=True):
+            # An output of another shape counts as all error.
+            pairs = [
+                (y if y.shape == want.shape else 0 * want, want)
+                for y, want in zip((one[position] for one in got), wanted, strict=True)
+            ]
+            if pairs := [pair for pair in pairs if pair[1].numel()]:
+                found += [one.decibels for one in noise.ratios(pairs) if one.certain or one.part is None]
+        return min(min(found), 200)
 
     def _activations(self, plan: Plan) -> list[Raise]:
         """A tensor is spared its rounding only if its maker and all its readers work on floats."""
@@ -141,7 +143,7 @@ class Budget:
         for sample in self.calibration.spread(PROBES) if nodes else ():
             with torch.enable_grad():
                 outputs = run(sample)
-                if ends := [outputs[i] for i in self.judged if outputs[i].requires_grad]:
+                if ends := [outputs[i] for i in self.judged if outputs[i].requires_grad and outputs[i].numel()]:
                     torch.autograd.backward(ends, list(map(_direction, ends)))
         return sorted(nodes, key=lambda node: -run.harm[node])
 
@@ -172,13 +174,14 @@ def _is_last_before_float(mode: Mode) -> bool:
 
 
 def _direction(y: Tensor) -> Tensor:
-    signal = is_signal(y.detach())
-    return torch.randn_like(y) * signal / y.detach().where(signal, 0).norm().clamp(min=1e-20)
+    """Each part of an output counts alike, however quiet it is."""
+    counted = is_signal(y.detach())
+    signal = y.detach().where(counted, 0)
 
+    def weight(x: Tensor) -> float:
+        return max(noise.power_of(x) * x.numel(), 1e-40) ** -0.5
 
-def _energies(got: Tensor, want: Tensor) -> tuple[float, float]:
-    """Of the signal and of the error. An output of another shape counts as all error."""
-    signal = is_signal(want)
-    want = want.where(signal, 0)
-    error = (got - want).where(signal, 0) if got.shape == want.shape else want
-    return float(want.double().square().sum()), float(error.double().square().sum())
+    weights = torch.full_like(signal, weight(signal))
+    for part in (part for part in noise.parts_of([signal]) if part.distinct):
+        weights.index_fill_(part.axis, part.positions, weight(part.of(signal)))
+    return torch.randn_like(y) * counted * weights

@@ -1,13 +1,14 @@
 """Deciding the precision of every operator, with a reason wherever it is more than was asked for."""
 
 import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Graph, Node, Value
+from torch2tfl.ir.sizes import is_one
 from torch2tfl.ops import tfl
 from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.options import DYNAMIC_INT8, FLOAT, WEIGHTS_ONLY, Mode, Quantization, mode_named
@@ -18,6 +19,7 @@ SHORTEST_ROW = 8  # below this, a channel's scale is about as large as its weigh
 LARGEST_HALF = 65504
 FEWEST_OUTPUTS = 256  # of dense layers, for work on their input to be small beside their own
 SMALLEST_TOLD = 1024  # elements of a constant that stays float, for the summary to say so
+UNLIKE = "one scale cannot hold values of such unlike ranges"
 BESIDE_FLOAT = "they adjoin float operators, and converting in between would only cost time and precision"
 
 
@@ -36,12 +38,26 @@ class Planner:
     options: Quantization
     kernels: QuantizedKernels
 
-    def plan(self, graph: Graph, ranges: Ranges | None = None, keep_float: Iterable[Node] = ()) -> Plan:
-        """What was asked for, as far as the kernels and the data allow. Without `ranges`, the data allows anything."""
+    def plan(
+        self, graph: Graph, ranges: Ranges | None = None, keep_float: Iterable[Node] = (), unlike: Container[Value] = ()
+    ) -> Plan:
+        """What was asked for, as far as the kernels and the data allow. Without `ranges`, the data allows anything.
+
+        No integer operator makes or reads the values in `unlike`.
+        """
         asked = self._asked_for(graph) | dict.fromkeys(keep_float, Choice(FLOAT))
         plan = {node: self._feasible(node, choice, ranges) for node, choice in asked.items()}
+        for node in _on_waveforms(graph):
+            if plan[node].mode.dynamic:
+                plan[node] = Choice(
+                    WEIGHTS_ONLY, "one scale for a whole recording would round its quiet stretches away"
+                )
         if self.options.integer_only:
             return plan
+        for node, choice in plan.items():
+            if choice.mode.integer and any(x in unlike for x in (*node.inputs, *node.outputs)):
+                rounds_input = node.op.is_layer and node.x in unlike
+                plan[node] = self.with_float_activations(node, WEIGHTS_ONLY if rounds_input else DYNAMIC_INT8, UNLIKE)
         carried = {x for inner in graph.nested() for x in inner.inputs}
         carried -= set(graph.inputs[: len(graph.inputs) - len(graph.state)])
         readers = readers_in(graph)
@@ -137,6 +153,19 @@ def refuse_idle_patterns(graphs: Iterable[Graph], options: Quantization) -> None
 def _matches(node: Node, pattern: str) -> bool:
     paths = path_of(node), node.origin.module
     return any(fnmatch.fnmatchcase(path, glob) for path in paths for glob in (pattern, f"{pattern}.*"))
+
+
+def _on_waveforms(graph: Graph) -> Iterator[Node]:
+    """The convolutions along time, from a raw input of one or two channels up to the first layer of another kind."""
+    raw, signal = set(graph.inputs), set[Value]()
+    for node in graph.nodes:
+        along_time = node.op.is_layer and node.filter.ndim == 4 and any(map(is_one, node.x.shape[1:3]))
+        if along_time and (node.x in signal or (node.x in raw and node.filter.shape[3] <= 2)):
+            signal.add(node.out)
+            yield node
+        elif not node.op.is_layer and node.op not in (tfl.batch_matmul, tfl.shape):
+            for reached in (one for one in (raw, signal) if not one.isdisjoint(node.inputs)):
+                reached.update(node.outputs)
 
 
 def without_islands(plan: Plan, readers: Readers) -> Plan:

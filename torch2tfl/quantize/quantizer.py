@@ -19,7 +19,9 @@ from torch2tfl.quantize.layers import path_of
 from torch2tfl.quantize.plan import Plan, Planner
 from torch2tfl.quantize.prequantized import Prequantized, is_quantized
 from torch2tfl.quantize.ranges import Ranges
-from torch2tfl.quantize.smoothing import smoothing, smoothing_without_data
+from torch2tfl.quantize.smoothing import smoothing, smoothing_of_inputs, smoothing_without_data
+from torch2tfl.quantize.standardizing import standardizing
+from torch2tfl.quantize.unlike_ranges import UnlikeRanges
 from torch2tfl.quantize.weights import Weights
 from torch2tfl.results import Kept, Summary
 
@@ -78,15 +80,23 @@ def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Ho
     if samples and options.min_snr:
         samples, held_out = _split(samples)
     data = samples if any(mode.bits for mode in options.modes) else None
-    few = data and shown("even out channels", data.spread(SMOOTHING_SAMPLES))
-    graph, plan, _ = (smoothing(graph, plan, few) if few else smoothing_without_data(graph, plan)).apply(graph, plan)
+    few, spares = data and data.spread(SMOOTHING_SAMPLES), static and not options.integer_only
+    unlike = UnlikeRanges(graph, few) if few and spares else None
+    if unlike and unlike.values:
+        graph, _, _ = standardizing(graph, plan, unlike).apply(graph, plan)
+        plan = planner.plan(graph)
+    if not static:
+        graph, plan, _ = smoothing_of_inputs(graph, plan).apply(graph, plan)
+    evening = smoothing(graph, plan, shown("even out channels", few)) if few else smoothing_without_data(graph, plan)
+    graph, plan, _ = evening.apply(graph, plan)
     graph, plan, rotations = rotation(graph, plan).apply(graph, plan)
     if data:
         statistics = Statistics(graph, shown("calibrate", data), static)
     ranges = Ranges(graph, statistics.histograms if statistics else {}, planner.kernels)
     weights = Weights(graph, statistics, options.block_size)
     if statistics:
-        plan = planner.plan(graph, ranges, keep_float=rotations)
+        spared = UnlikeRanges(graph, few).values if few and unlike and unlike.values else set()
+        plan = planner.plan(graph, ranges, rotations, spared)
         _refuse_floats(plan, options)
     host.progress("round weights", 0, 0)
     if samples and options.min_snr:

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torch2tfl.ir import Constant, Graph, Node, Role, Value, current_builder, transform
+import torch
+from torch import Tensor
+
+from torch2tfl.ir import Builder, Constant, Graph, Node, Role, Value, current_builder, mapped
 from torch2tfl.quantize.plan import Plan
 
 Step = Callable[[Value], Value]
@@ -17,10 +20,13 @@ class Rescaling:
     for_layers: dict[Value, tuple[Step, list[Node]]] = field(default_factory=dict)  # a step that only these read
     for_all: dict[Value, Step] = field(default_factory=dict)
 
+    def operand(self, layer: Node, role: Role) -> Constant:
+        """With the changes so far. None for a bias that the layer lacks."""
+        return self.operands.get(layer, {}).get(role) or layer.inputs[layer.op.roles.index(role)]
+
     def change(self, layer: Node, role: Role, function: Callable[[Constant], Constant]) -> None:
-        changed = self.operands.setdefault(layer, {})
-        if present := changed.get(role) or layer.inputs[layer.op.roles.index(role)]:
-            changed[role] = function(present)
+        if present := self.operand(layer, role):
+            self.operands.setdefault(layer, {})[role] = function(present)
 
     def apply(self, graph: Graph, plan: Plan) -> tuple[Graph, Plan, list[Node]]:
         """The new graph, the plan for the old nodes as they are in it, and the nodes that it gained."""
@@ -43,8 +49,22 @@ class Rescaling:
             return results
 
         def rescaled(inner: Graph) -> Graph:
-            return transform(inner, visit, verbatim=True)
+            with Builder(verbatim=True) as builder:
+                for x in filter(self.for_layers.__contains__, inner.inputs):
+                    step, layers = self.for_layers[x]
+                    data.update(dict.fromkeys(layers, step(x)))
+                return builder.finish(inner, inner.inputs, builder.inline(inner, inner.inputs, visit))
 
         result = rescaled(graph)
         kept = {node: plan[origins[node]] for node in result.walk() if origins.get(node) in plan}
         return result, kept, [node for node in result.walk() if node not in origins]
+
+
+def times(factors: Tensor) -> Callable[[Constant], Constant]:
+    return lambda weights: mapped(torch.mul, "times", weights.dtype, weights, Constant.of(factors))
+
+
+def scale_results(changes: Rescaling, layer: Node, factors: Tensor) -> None:
+    by_channel = factors.view(-1, *[1] * (layer.filter.ndim - 1 - layer.op.channel_axis))
+    changes.change(layer, Role.WEIGHTS, times(by_channel))
+    changes.change(layer, Role.BIAS, times(factors))

@@ -3,20 +3,21 @@
 The factors move into the weights, which have a scale for each channel.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch2tfl.ir import Constant, Graph, Interpreter, Node, Role, Value, mapped
+from torch2tfl.ir import Constant, Graph, Interpreter, Node, Role, Value
 from torch2tfl.ops import tfl
 from torch2tfl.quantize.layers import as_matrix, groups_of, readers_in, row_slabs, weights_of
 from torch2tfl.quantize.plan import Plan, dynamic_inputs
-from torch2tfl.quantize.rescaling import Rescaling, Step
+from torch2tfl.quantize.rescaling import Rescaling, Step, scale_results, times
 from torch2tfl.quantize.weight_cache import cached
 
 _STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+UNEVEN = 8  # between the columns of a first layer, beyond which its inputs are taken to be as uneven
 _WORTH = 0.7  # of the error before, above which evening out is not worth a multiplication
 
 
@@ -45,17 +46,17 @@ def smoothing(graph: Graph, plan: Plan, samples: Iterable[Sequence[Tensor]]) -> 
     for x in inputs:
         if x in seen and (factors := _balance(takers(x), plan, *seen.pop(x))) is not None:
             if before := free_maker(x):
-                _scale_results(changes, before, 1 / factors)
+                scale_results(changes, before, 1 / factors)
             else:
                 changes.for_layers[x] = _multiplication(1 / factors), takers(x)
             for layer in takers(x):
                 repeats = layer.filter.shape[-1] // len(factors)
-                changes.change(layer, Role.WEIGHTS, _times(factors.repeat_interleave(repeats)))
+                changes.change(layer, Role.WEIGHTS, times(factors.repeat_interleave(repeats)))
     for x, before in outputs.items():
         peak = seen[x][0] if x in seen else torch.ones(1)
         factors = (peak / peak.max()) ** 0.75
         if factors.square().mean() < _WORTH / 2:
-            _scale_results(changes, before, 1 / factors)
+            scale_results(changes, before, 1 / factors)
             changes.for_all[x] = _multiplication(factors)
     return changes
 
@@ -69,7 +70,22 @@ def smoothing_without_data(graph: Graph, plan: Plan) -> Rescaling:
             factors = (size / size.median()).nan_to_num(1).clamp(1e-3, 1.5) ** 0.75
             changes.for_layers[x] = _multiplication(factors), layers
             for layer in layers:
-                changes.change(layer, Role.WEIGHTS, _times(1 / factors))
+                changes.change(layer, Role.WEIGHTS, times(1 / factors))
+    return changes
+
+
+def smoothing_of_inputs(graph: Graph, plan: Plan) -> Rescaling:
+    """The same for features in their own units, where the first layer's weights make up for those."""
+    changes, readers = Rescaling(), readers_in(graph)
+    for x in graph.inputs:
+        layers = [r for r in readers.get(x, []) if r and r.op is tfl.fully_connected and r.x is x and weights_of(r)]
+        if layers := [r for r in layers if plan[r].mode.dynamic and len(readers[r.filter]) == 1]:
+            size = torch.stack(list(map(_column_energy, layers))).sum(0).sqrt()
+            if (live := size[size > 0]).numel() and live.max() > UNEVEN * live.quantile(0.1):
+                factors = (size / live.max()).where(size > 0, 1e-6)
+                changes.for_layers[x] = _multiplication(factors), layers
+                for layer in layers:
+                    changes.change(layer, Role.WEIGHTS, times(1 / factors))
     return changes
 
 
@@ -141,16 +157,6 @@ def _balance(layers: list[Node], plan: Plan, peak: Tensor, power: Tensor) -> Ten
 
     best = min((peak**strength / size ** (1 - strength) for strength in _STRENGTHS), key=lambda x: float(error(x)))
     return best / best.median() if error(best) < _WORTH * error(torch.ones_like(peak)) else None
-
-
-def _times(factors: Tensor) -> Callable[[Constant], Constant]:
-    return lambda weights: mapped(torch.mul, "times", weights.dtype, weights, Constant.of(factors))
-
-
-def _scale_results(changes: Rescaling, layer: Node, factors: Tensor) -> None:
-    by_channel = factors.view(-1, *[1] * (layer.filter.ndim - 1 - layer.op.channel_axis))
-    changes.change(layer, Role.WEIGHTS, _times(by_channel))
-    changes.change(layer, Role.BIAS, _times(factors))
 
 
 def _multiplication(factors: Tensor) -> Step:

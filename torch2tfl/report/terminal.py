@@ -90,7 +90,7 @@ def _print_report(report: Report) -> None:
         click.echo()
         print_table(["", *row] for row in report.table())
     lines = [str(report.generation)] if report.generation else []
-    lines += [] if report.min_snr_db is None else [f"judged as quantized: {report.min_snr_db:g} dB or more passes"]
+    lines += [] if report.min_snr_db is None else [report.basis]
     tried = "; ".join(" ".join(f"{name}={n}" for name, n in sizes.items()) for sizes in report.sizes)
     for line in lines + ([f"sizes tried: {tried}"] if tried else []) + report.failures:
         print_lines([line])

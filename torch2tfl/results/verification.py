@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch2tfl.errors import ConversionError, Problem
+from torch2tfl.errors import ConversionError, Problem, capital
 
 Status = Literal["match", "mismatch", "random", "inconclusive"]
 PLACES_SHOWN = 8
@@ -15,8 +15,8 @@ PLACES_SHOWN = 8
 class OutputReport:
     """One output's worst figures over all trials. They are None where nothing was compared.
 
-    For a quantized file the ratio is over all trials, and `agreement` is how often the largest entry along the last
-    axis is PyTorch's; or, of integers, how many are equal.
+    For a quantized file the ratio is that of the worst part, about its mean. `agreement` is how often the largest
+    entry along the last axis is PyTorch's; or, of integers, how many are equal.
     """
 
     name: str
@@ -79,6 +79,8 @@ class Report:
     divergence: Divergence | None = None  # only where an output differs
     layers: list[LayerReport] = field(default_factory=list)  # then too, or with `VerifyOptions.by_layer`
     generation: Generation | None = None  # of a language model
+    real_inputs: int = 0  # how many of the trials came from calibration data
+    uneven: bool = False  # a quantized file is far worse where a size is 1, which may be no matter of rounding
 
     def __bool__(self) -> bool:
         return not self.failures
@@ -86,11 +88,20 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no infinity: the ratio of an exact match becomes null."""
         report = {"ok": bool(self), **dataclasses.asdict(self)}
+        del report["uneven"]
         if not self.generation:
             del report["generation"]
         for output in report["outputs"] + report["layers"]:
             output.update({k: None for k, v in output.items() if isinstance(v, float) and not math.isfinite(v)})
         return report
+
+    @property
+    def basis(self) -> str:
+        """How a quantized file was judged."""
+        text = f"judged as quantized: {self.min_snr_db:g} dB or more passes"
+        if self.real_inputs or self.generation:
+            return text
+        return f"{text}. The figures come from the example and random data alone: real data may fare worse"
 
     def table(self) -> list[list[str]]:
         """The outputs' figures, under a heading."""
@@ -106,7 +117,7 @@ class Report:
     def __str__(self) -> str:
         width = max((len(output.name) for output in self.outputs), default=0)
         lines = [f"{output.name:{width}}  {output.status}{_figures(output)}" for output in self.outputs]
-        lines += [] if self.min_snr_db is None else [f"Judged as quantized: {self.min_snr_db:g} dB or more passes."]
+        lines += [] if self.min_snr_db is None else [f"{capital(self.basis)}."]
         return "\n".join(lines + self.failures + [*map(str, filter(None, [self.divergence]))] + self.notices)
 
 

@@ -1,8 +1,9 @@
 """Where a file first departs from its source: run both once more, and compare them all along the way."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -70,6 +71,24 @@ def examine(case: Case) -> tuple[Divergence | None, list[LayerReport]]:
     elif places and len(file.signatures) > 1 and stateful:
         notes.append("Another signature may have left wrong state for it.")
     return Divergence(" ".join(notes), places), layers
+
+
+def insides_of(job: Job, leaves: Sequence[Tree], trials: Sequence[Trial]) -> Iterator[Callable[[int], list[Tensor]]]:
+    """After each trial, a function that gives the file's float tensors with so many elements, in order."""
+    file, index = reader.read_file(job.file.path), job.signature.entry.subgraph
+    tensors = [probe.tensor for probe in probes_of(file.subgraphs[index]) if probe.tensor.dtype == "float32"]
+
+    def with_elements(count: int) -> list[Tensor]:
+        values = (session.values(x, index) for x in tensors if x.dynamic or math.prod(x.shape) == count)
+        return [x for x in values if x.numel() == count]
+
+    with contextlib.suppress(ConversionError):  # the difference then stands as it is
+        if sum(x.nbytes for x in tensors) <= MOST_BYTES:
+            session = ProbingSession(job.file.path, job.file.kernels)
+            job.prelude(session)
+            for trial in trials:
+                job.signature.run_tensors(session, {x.name: y for x, y in zip(leaves, trial.inputs, strict=True)})
+                yield with_elements
 
 
 def _compared(

@@ -51,6 +51,12 @@ def drawn(
     return nudged(base, generator) if _is_structured(model) else _floats(model, base, generator)
 
 
+def drawn_from(mean: Tensor, deviation: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """Values with the statistics that the model itself has for this input."""
+    noise = torch.randn(tuple(shape), generator=generator, dtype=mean.dtype)
+    return resized(mean, shape) + resized(deviation, shape) * noise
+
+
 def _floats(example: Tensor, base: Tensor, generator: torch.Generator) -> Tensor:
     values = example.double()
     low, high = float(values.min()), float(values.max())

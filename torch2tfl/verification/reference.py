@@ -13,9 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch2tfl.capture import Arguments
 from torch2tfl.fileformat.metadata import KeyPath
 from torch2tfl.pytorch import HALVES, Snapshot, in_eval_mode, pytrees, replace_tensors
-
-# Well above float32 rounding, which adds up over a layer's sums, and far below any real fault.
-JITTER = 1e-5
+from torch2tfl.verification.input_hints import InputHints
+from torch2tfl.verification.perturbation import Jitter
 
 
 class ModelError(Exception):
@@ -29,10 +28,16 @@ class ModelError(Exception):
 class Reference:
     """Calls are consecutive, as the file's are. Each replaces the tensors in `arguments`."""
 
-    def __init__(self, module: torch.nn.Module, arguments: Arguments, prepare: Callable[[Tensor], Tensor]) -> None:
-        self._module, self._prepare = module, prepare
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        arguments: Arguments,
+        prepare: Callable[[Tensor], Tensor],
+        jitter: Jitter | None = None,
+    ) -> None:
+        self._module, self._prepare, self._jitter = module, prepare, jitter or contextlib.nullcontext()
         self._leaves, self._spec = pytrees.flatten(arguments)
-        self.table_rows: dict[int, int] = {}  # for inputs that index an embedding, by position
+        self.hints = InputHints()
 
     def __call__(
         self, inputs: Sequence[Tensor], keep: Callable[[dict[KeyPath, Any]], bool] = lambda outputs: True
@@ -56,7 +61,7 @@ class Reference:
         leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
         args, kwargs = pytrees.unflatten(leaves, self._spec)
         try:
-            with _InFloat32(copies, self.table_rows):
+            with self._jitter, _InFloat32(self.hints.watching(copies)):
                 return self._module(*args, **kwargs)
         except Exception as error:
             if _is_our_fault(error):
@@ -79,42 +84,34 @@ def widened(tensor: Tensor) -> Tensor:
 @contextlib.contextmanager
 def eager(module: torch.nn.Module, arguments: Arguments, seed: int, jitter: int = 0) -> Iterator[Reference]:
     """With `jitter`, weights and inputs are off by about a rounding error: one way for n, and the opposite for -n."""
-    generator = torch.Generator().manual_seed(abs(jitter))
+    errors = Jitter(jitter) if jitter else None
 
     def prepare(tensor: Tensor) -> Tensor:
-        copy = widened(tensor)
-        if jitter and copy.is_floating_point() and copy.layout == torch.strided:
-            noise = torch.randn(copy.shape, generator=generator) * (JITTER if jitter > 0 else -JITTER)
-            # Round numbers carry no rounding error, and code relies on that: floor(3.0) is 3.
-            copy *= 1 + noise * ((copy * 256).frac() != 0)
-        return copy
+        return errors.moved(widened(tensor)) if errors else widened(tensor)
 
     with in_eval_mode(module), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(seed)
         replace_tensors(module, prepare, parameters=True)
-        yield Reference(module, arguments, prepare)
+        yield Reference(module, arguments, prepare, errors)
 
 
 class _InFloat32(TorchFunctionMode):
-    """Computes half-precision steps in float32, as the file does, and notes which inputs index an embedding."""
+    """Computes half-precision steps in float32, as the file does, and shows each call to `hints`."""
 
-    def __init__(self, inputs: Sequence[Tensor], table_rows: dict[int, int]) -> None:
+    def __init__(self, hints: InputHints) -> None:
         super().__init__()
-        self._positions = {x.untyped_storage().data_ptr(): i for i, x in enumerate(inputs)}
-        self._table_rows = table_rows
+        self._hints = hints
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
-        elif func in (torch.nn.functional.embedding, torch.ops.aten.embedding.default):
-            ids, table = args[:2] if func is torch.nn.functional.embedding else args[1::-1]
-            if (position := self._positions.get(ids.untyped_storage().data_ptr())) is not None:
-                self._table_rows[position] = min(len(table), self._table_rows.get(position, len(table)))
         args = [_as_float32(arg) for arg in args]
         kwargs = {key: _as_float32(arg) for key, arg in (kwargs or {}).items()}
         with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        self._hints.note(getattr(func, "__name__", ""), args, kwargs, result)
+        return result
 
 
 def _as_float32(argument: Any) -> Any:

@@ -74,6 +74,8 @@ def _merged(reports: Mapping[str, Report]) -> Report:
         first,
         outputs=[dataclasses.replace(y, name=f"{key}.{y.name}") for key, report in items for y in report.outputs],
         trials=sum(report.trials for report in ones),
+        real_inputs=sum(report.real_inputs for report in ones),
+        uneven=any(report.uneven for report in ones),
         sizes=[sizes for report in ones for sizes in report.sizes],
         failures=[f"{key}: {text}" for key, report in items for text in report.failures],
         notices=[f"{key}: {text}" for key, report in items for text in report.notices],

@@ -15,14 +15,16 @@ BRANCHES = 8
 
 
 def to_try(interface: Interface, example: Sizes, runs: Callable[[Sizes], bool]) -> list[Sizes]:
-    """The smallest sizes at which the source `runs`, a mix of small and usual ones, and odd ones on either side."""
+    """The smallest sizes at which the source `runs`, each of them alone, and odd ones on either side of the example."""
     smallest = _smallest(interface, example, runs)
-    mixed = {name: (smallest, example)[i % 2][name] for i, name in enumerate(example)}
     between = {name: (smallest[name] + value) // 2 | 1 for name, value in example.items()}
     # Each size grows by another amount, since equal sizes hide a mix-up between them.
     larger = {name: (value + value // 8 + 2 + 2 * i) | 1 for i, (name, value) in enumerate(example.items())}
     chosen = [example, smallest]
-    wanted = [mixed, between, larger]
+    # A squeeze() or a broadcast goes another way for each size that is 1, but often the right way when all are.
+    others = {name: value if value > smallest[name] else larger[name] for name, value in example.items()}
+    alone = [(size.name, low) for size in interface.sizes for low in dict.fromkeys((size.low, smallest[size.name]))]
+    wanted = [*(others | {name: low} for name, low in alone if len(example) > 1), between, larger]
     if len(example) == 1 and (high := interface.sizes[0].high) and high <= 4 * interface.sizes[0].example:
         wanted.append(dict.fromkeys(example, high))
     for target in wanted:

@@ -1,67 +1,124 @@
 """Judging a quantized file, which cannot match value for value, by its signal-to-noise ratio."""
 
 import math
+import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from torch2tfl.options import VerifyOptions
 from torch2tfl.results import OutputReport
-from torch2tfl.transforms.masks import is_signal
+from torch2tfl.transforms import noise
+from torch2tfl.transforms.noise import Pair, Ratio
 from torch2tfl.verification import tolerance
 
-LEAST_SNR = {"float16": 30.0, "int8": 10.0, "int4": 6.0}  # in dB, by the narrowest weights in the file
+# In dB. docs/verification.md has the trained models that these come from.
+LEAST_SNR = {"float16": 30.0, "int8": 10.0, "int4": 7.0}  # by the narrowest weights in the file
+SOUND_SNR = 20.0
+WORST_SHARE = 0.65  # of either mark, which the worst trial must reach: real inputs differ by about so much
+UNEVEN = 6.0  # below the usual trial, where a fault at one size is suspected
 LEAST_SNR_OF_VARIATION = 3.0  # other weights give about 0 dB here, even where a large common offset hides that
-LEAST_AGREEMENT = 0.5  # of integers and booleans
-ADVICE = (
-    "Either the file has other weights, or quantization has ruined it. "
-    "--min-snr DB, or Quantization(mode, min_snr=DB), keeps the sensitive layers at higher precision."
-)
+LEAST_AGREEMENT, SOUND_AGREEMENT = 0.5, 0.9  # of integers and booleans
+
+_BUDGET = "--min-snr DB, or Quantization(mode, min_snr=DB), keeps the sensitive layers at higher precision"
+ADVICE = f"Either the file has other weights, or quantization has ruined it. With calibration data, {_BUDGET}."
+REMEDY = f"Try it on real data. Choose a more precise mode, or give calibration data: with that, {_BUDGET}."
+_APART = "Its parts have unlike ranges, which one integer tensor cannot hold: return them as separate outputs."
 
 
-def least_snr(dtypes: set[str], asked: float | None) -> float | None:
+@dataclass(frozen=True)
+class Marks:
+    """A file is refused if its usual trial is under `least`, and comes with a warning if that is under `sound`."""
+
+    least: float
+    sound: float
+    shared_scales: bool = False  # its activations are integers, so quiet values are rounded as coarsely as loud ones
+    worst_share: float = WORST_SHARE
+    made_up: bool = False  # the trials after the first are not real data
+
+
+@dataclass(frozen=True)
+class Judgement:
+    report: OutputReport
+    fault: str | None = None
+    doubt: str | None = None
+    outliers: tuple[str, ...] = ()  # the trials that are far worse than the usual one
+
+
+def marks_for(weights: set[str], activations: set[str], settings: VerifyOptions) -> Marks | None:
     """What a file with these quantized dtypes is held to. None for a float file."""
-    if not dtypes:
+    if not weights | activations:
         return None
-    return min(LEAST_SNR.get(dtype, LEAST_SNR["int8"]) for dtype in dtypes) if asked is None else asked
+    shared = bool(activations - {"float16"})
+    if settings.min_snr is not None:
+        return Marks(settings.min_snr, settings.min_snr, shared, worst_share=1)
+    least = min(LEAST_SNR.get(dtype, LEAST_SNR["int8"]) for dtype in weights | activations)
+    if budget := settings.budget:
+        # The user accepts this much noise. The budget was met on other samples than these, which may fare worse.
+        return Marks(min(least, budget / 2), min(SOUND_SNR, budget * 0.75), shared)
+    return Marks(least, SOUND_SNR, shared)
 
 
-def judged(name: str, pairs: Sequence[tuple[Tensor, Tensor]], least: float) -> tuple[OutputReport, str | None]:
-    """One output over all trials, as what the file gave and what PyTorch did. With it, why it fails, if it does."""
-    pairs = [(got, want) for got, want in pairs if want.numel()]
-    if not pairs:
-        return OutputReport(name, "inconclusive"), None
+def judged(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks) -> Judgement:
+    """One output over all trials. `labels` names them."""
+    labels = [label for label, (_, want) in zip(labels, pairs, strict=True) if want.numel()]
+    if not (pairs := [(got, want) for got, want in pairs if want.numel()]):
+        return Judgement(OutputReport(name, "inconclusive"))
     if not pairs[0][1].is_floating_point():
-        equal = _mean([(got.long() == want.long()) for got, want in pairs])
-        fault = f"Only {equal:.0%} of {name} equals PyTorch's." if equal < LEAST_AGREEMENT else None
-        return OutputReport(name, "mismatch" if fault else "match", agreement=equal), fault
+        return _by_agreement(name, pairs, marks)
+
+    def described(ratio: Ratio) -> str:
+        what = f"{name}, at {ratio.part}," if ratio.part else name
+        return f"On {labels[ratio.trial]}, {what} has a signal-to-noise ratio of {ratio.decibels:.1f} dB"
+
+    ratios = sorted(noise.ratios(pairs), key=lambda ratio: ratio.decibels)
+    certain = [ratio for ratio in ratios if ratio.certain]
+    worst, usual, fault, doubt = certain[0], noise.usual(certain, marks.made_up), None, None
+    # One pair of class scores near the boundary may well be off by more than the rest vary.
+    few = pairs[worst.trial][1].numel() < noise.FEW_VALUES and marks.worst_share < 1
+    if usual.decibels < marks.least or worst.decibels < marks.least * marks.worst_share * (not few):
+        fault = f"{described(worst)}, and this quantized file needs {marks.least:g} dB."
+        fault += f" {_APART}" if worst.part and marks.shared_scales else ""
+    elif -math.inf < (varying := _of_variation(pairs)) < min(LEAST_SNR_OF_VARIATION, marks.least):
+        fault = f"Apart from its mean, {name} has a signal-to-noise ratio of only {varying:.1f} dB."
+    elif usual.decibels < marks.sound or worst.decibels < marks.sound * marks.worst_share:
+        others = f", and usually {usual.decibels:.1f} dB" * (usual.decibels > worst.decibels + 1)
+        doubt = f"{described(worst)}{others}. Under {marks.sound:g} dB, models often give other answers. {REMEDY}"
+    elif marks.shared_scales and ratios[0].decibels < min(marks.least, LEAST_SNR_OF_VARIATION):
+        doubt = f"{described(ratios[0])}, as it is far smaller there than elsewhere. If that matters: {REMEDY}"
+    outliers = tuple(labels[ratio.trial] for ratio in ratios if ratio.decibels < usual.decibels - UNEVEN)
+
     figures = [tolerance.errors(got, want) for got, want in pairs]
     agreeing = [got.argmax(-1) == want.argmax(-1) for got, want in pairs if want.ndim and want.shape[-1] > 1]
-    signals, noises = zip(*(_signal_and_noise(got.double(), want.double()) for got, want in pairs), strict=True)
-    noise, mean = _mean(noises), _mean(signals)
-    ratio, varying = (_decibels(_mean([(x - centre).square() for x in signals]), noise) for centre in (0, mean))
-    fault = None
-    if ratio < least:
-        fault = f"{name} has a signal-to-noise ratio of {ratio:.1f} dB, and this quantized file needs {least:g} dB."
-    elif signals[0].numel() > 1 and -math.inf < varying < min(LEAST_SNR_OF_VARIATION, least):
-        fault = f"Apart from its mean, {name} has a signal-to-noise ratio of only {varying:.1f} dB."
     errors = max(f.absolute for f in figures), max(f.relative for f in figures)
     agreement = _mean(agreeing) if agreeing else None
-    return OutputReport(name, "mismatch" if fault else "match", *errors, ratio, agreement), fault
+    report = OutputReport(name, "mismatch" if fault else "match", *errors, worst.decibels, agreement)
+    return Judgement(report, fault, doubt, outliers)
 
 
-def _signal_and_noise(got: Tensor, want: Tensor) -> tuple[Tensor, Tensor]:
-    """Only the same is right for an infinity or NaN, and only about the same for a masked score."""
-    got, want = (x.clamp(-1e30, 1e30) for x in (got, want))
-    signal = is_signal(want)
-    same = (got.isnan() & want.isnan()) | (~signal & ((got - want).abs() < want.abs() / 10))
-    return want.where(signal, 0), torch.where(same, 0, got - want).nan_to_num(math.inf).square()
+def _by_agreement(name: str, pairs: Sequence[Pair], marks: Marks) -> Judgement:
+    """Where nearly all of PyTorch's values are one, such as a mask's background, the others count alone too."""
+    got, want = (torch.cat([x.long().flatten() for x in side]) for side in zip(*pairs, strict=True))
+    equal, common = _mean([got.long() == want.long() for got, want in pairs]), want.mode().values
+    if int((rare := (want != common) | (got != common)).sum()) >= 4 * noise.FEW_VALUES:
+        equal = min(equal, float((got == want)[rare].double().mean()))
+    text = f"Only {equal:.0%} of {name} equals PyTorch's."
+    if equal < LEAST_AGREEMENT:
+        return Judgement(OutputReport(name, "mismatch", agreement=equal), text)
+    doubtful = equal < SOUND_AGREEMENT and marks.sound > marks.least
+    return Judgement(OutputReport(name, "match", agreement=equal), doubt=f"{text} {REMEDY}" if doubtful else None)
+
+
+def _of_variation(pairs: Sequence[Pair]) -> float:
+    """Over all trials, with no credit for the mean."""
+    if pairs[0][1].numel() == 1:
+        return math.inf
+    signals, errors = zip(*(noise.signal_and_error(*pair) for pair in pairs), strict=True)
+    mean = _mean(signals)
+    return noise.decibels(_mean([(x - mean).square() for x in signals]), _mean([x.square() for x in errors]))
 
 
 def _mean(trials: Sequence[Tensor]) -> float:
-    """Each trial counts alike, so that a fault at a small size shows."""
-    return sum(float(x.double().mean()) for x in trials) / len(trials)
-
-
-def _decibels(signal: float, noise: float) -> float:
-    return math.inf if not noise else 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
+    return statistics.fmean(float((x if x.is_floating_point() else x.double()).mean()) for x in trials)

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch2tfl.transforms.masks import MASKED, is_signal
+from torch2tfl.transforms.masks import MASKED
+from torch2tfl.transforms.noise import power_of, signal_and_error
 from torch2tfl.verification.eager_trace import Step
 from torch2tfl.verification.intermediates import Probe
 
@@ -98,15 +99,8 @@ def error_of(got: Tensor, want: Tensor) -> float:
     if got.shape != want.shape or not want.numel():
         return WORST * (got.shape != want.shape)
     got, want = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.float() for x in (got, want))
-    low, high = want.aminmax()
-    if not (low > -MASKED and high < 1e12 and max(high, -low) > 1e-12):  # masks, NaN, or squares beyond float32
-        got, want = (x.double().clamp(-1e30, 1e30) for x in (got, want))
-        signal = is_signal(want)
-        same = (got.isnan() & want.isnan()) | (~signal & ((got - want).abs() < want.abs() / 10))
-        difference, want = torch.where(same, 0, got - want), want.where(signal, 0)
-        got = want + difference
-    noise, (variance, mean) = float((got - want).square_().mean()), map(float, torch.var_mean(want, correction=0))
-    power = max(variance, mean**2 / 100)  # a large offset must neither hide an error nor magnify rounding
+    signal, error = signal_and_error(got, want)
+    noise, power = float(error.square().mean()), power_of(signal)
     return 0.0 if not noise else noise / power if noise < WORST * power else WORST
 
 

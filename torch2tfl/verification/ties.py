@@ -1,6 +1,6 @@
 """Making PyTorch break ties as the file did, wherever the file's choice is as good as its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,19 +16,27 @@ _PICKERS: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("sort", "argsort", "mode"), (1, -1)),
     **dict.fromkeys(("argmax", "argmin", "max", "min", "median", "nanmedian"), (1, None)),
 }
+_RANKED = {"nms": 1, "batched_nms": 1, "topk": 0, "sort": 0, "argsort": 0}  # the position of the scores
 
 
 class TiesAsIn(TorchFunctionMode):
-    """Swaps in indices from among the file's outputs, so that whatever is gathered with them follows too."""
+    """Swaps in indices from among the file's outputs, so that whatever is gathered with them follows too.
 
-    def __init__(self, file_outputs: Sequence[Tensor]) -> None:
+    `inside` gives the file's intermediate tensors with so many elements. Scores that are ranked are replaced by the
+    file's own, if those are the same within rounding. That settles near ties whose indices never reach an output.
+    """
+
+    def __init__(self, file_outputs: Sequence[Tensor], inside: Callable[[int], Iterable[Tensor]] | None = None) -> None:
         super().__init__()
+        self._inside = inside
         self._candidates = [x.long() for x in file_outputs if x.dtype in (torch.int32, torch.int64) and x.numel()]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
+        if (at := _RANKED.get(name, len(args))) < len(args):
+            args = (*args[:at], self._as_in_the_file(args[at]), *args[at + 1 :])
+        result = func(*args, **kwargs)
         paired = isinstance(result, tuple)
         if name not in _PICKERS or not args or not (paired or name.startswith("arg")):
             return result
@@ -45,6 +53,12 @@ class TiesAsIn(TorchFunctionMode):
         if not paired:
             return chosen.reshape(indices.shape)
         return type(result)((keys.gather(dim, chosen).reshape(indices.shape), chosen.reshape(indices.shape)))
+
+    def _as_in_the_file(self, scores: Tensor) -> Tensor:
+        if not (self._inside and scores.dtype == torch.float32 and scores.numel()):
+            return scores
+        found = (x.reshape(scores.shape) for x in self._inside(scores.numel()))
+        return next((x for x in found if not differing(x, scores, VerifyOptions(rtol=2e-5)).any()), scores)
 
     def _choose(self, keys: Tensor, dim: int, own: Tensor, stable: bool) -> Tensor:
         rows = own.numel() // own.shape[dim]

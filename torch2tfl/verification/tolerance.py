@@ -11,6 +11,7 @@ from torch2tfl.options import VerifyOptions
 
 RTOL = 2e-4
 ATOL_OF_TYPICAL = 2e-4
+UNSTABLE = 3  # tolerances
 HUGE = 3e38  # some kernels give the largest float for infinity
 
 
@@ -50,6 +51,8 @@ def differing(got: Tensor, want: Tensor, settings: VerifyOptions, also_right: Se
             # A few runs show only part of each element's spread, so allow the usual one everywhere, within reason.
             atol += min(2 * float((high - low).nan_to_num(0).median()), max(1e-2 * scale, 1e-5))
     allowed = atol + (RTOL if settings.rtol is None else settings.rtol) * want.abs()
+    if also_right:  # where rounding alone moves a value far, a few runs show little of how far it can go
+        allowed = allowed + (3 * (high - low)).where(high - low > UNSTABLE * allowed, 0).nan_to_num(0, 0)
     return ~(((got >= low - allowed) & (got <= high + allowed)) | (got.isnan() & want.isnan()))
 
 

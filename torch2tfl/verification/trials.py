@@ -1,5 +1,6 @@
 """The inputs to compare on, with PyTorch's answers to them."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,12 +68,15 @@ def fresh_trials(
     """
     generator = torch.Generator().manual_seed(settings.seed + 1)
     expected_nan = has_nan(example.outputs)
+    turns = itertools.count()  # every other one follows the statistics that the model has for its inputs
 
     def attempt(label: str, chosen: Sizes, advance: bool = True) -> Trial | None:
         shapes = [shape_at(leaf, chosen) for leaf in leaves]
         described = list(zip(leaves, example.inputs, shapes, strict=True))
-        rows = reference.table_rows.get
+        rows = reference.hints.table_rows.get
         bold = [inputs.drawn(leaf.name, x, shape, rows(i), generator) for i, (leaf, x, shape) in enumerate(described)]
+        for i, statistics in reference.hints.statistics.items() if next(turns) % 2 == 0 else ():
+            bold[i] = inputs.drawn_from(*statistics, shapes[i], generator)
         timid = [inputs.nudged(inputs.resized(x, shape), generator) for _, x, shape in described]
         floats_only = [new if new.is_floating_point() else old for new, old in zip(bold, timid, strict=True)]
         for values in (timid,) if near else (bold, floats_only, timid):

@@ -16,8 +16,9 @@ from torch2tfl.ir.dtypes import dtype_name
 from torch2tfl.pytorch import pytrees
 from torch2tfl.results import Divergence, OutputReport, Report, Status
 from torch2tfl.verification import inputs, snr, tolerance
-from torch2tfl.verification.divergence import Case, examine
+from torch2tfl.verification.divergence import Case, examine, insides_of
 from torch2tfl.verification.job import Job
+from torch2tfl.verification.quantized import judge_quantized
 from torch2tfl.verification.reference import ModelError, eager
 from torch2tfl.verification.tensor_matching import error_of
 from torch2tfl.verification.ties import TiesAsIn
@@ -39,7 +40,7 @@ def verify_signature(job: Job) -> Report:
     verification.run_source()
     if not verification.failures:
         verification.run_file()
-    if verification.least_snr is None:
+    if verification.marks is None:
         verification.allow_for_ties_and_rounding()
     return verification.with_layers(verification.report())
 
@@ -55,13 +56,14 @@ class _Verification:
         self.interface = self.signature.interface
         self.random = set(self.interface.random_outputs)
         weights, activations = job.file.quantized_types
-        self.calibrated = bool(activations - {"float16"})
-        self.least_snr = snr.least_snr(weights | activations, settings.min_snr)
-        if self.least_snr is not None and (settings.rtol, settings.atol) != (None, None):
+        self.marks = snr.marks_for(weights, activations, settings)
+        self.calibrated = bool(self.marks and self.marks.shared_scales)
+        if self.marks and (settings.rtol, settings.atol) != (None, None):
             reason = "a quantized file is judged by its signal-to-noise ratio"
             raise ConversionError(f"{reason}, so rtol and atol do not apply")
         self.failures: list[str] = []
         self.notices: list[str] = []
+        self.outliers: set[str] = set()
         # Each of these has an entry per trial.
         self.trials: list[Trial] = []
         self.got: list[Outputs] = []
@@ -99,6 +101,7 @@ class _Verification:
                 settings = dataclasses.replace(self.settings, trials=0) if others else self.settings
                 near = self.calibrated
                 fresh, self.notices = fresh_trials(reference, example, self.leaves, self.interface, settings, near)
+            self.ranks, self.real = reference.hints.ranks, len(real)
             break
         self.trials = [example, *others, *fresh]
         self.paths = self._match_outputs(example.outputs)
@@ -126,10 +129,11 @@ class _Verification:
         self.wrong = [self._count_wrong(i, self.want[i]) for i in range(len(self.got))]
         if not any(self.wrong):
             return
-        for i, outputs in enumerate(self._replay(ties=True)):
-            # Outputs agree with one order of ties or the other as a whole.
-            if self.wrong[i] and (count := self._count_wrong(i, outputs)) < self.wrong[i]:
-                self.want[i], self.wrong[i] = outputs, count
+        for probing in (False, True)[: 1 + self.ranks]:
+            for i, outputs in enumerate(self._replay(ties=True, probing=probing) if any(self.wrong) else ()):
+                # Outputs agree with one order of ties or the other as a whole.
+                if self.wrong[i] and (count := self._count_wrong(i, outputs)) < self.wrong[i]:
+                    self.want[i], self.wrong[i] = outputs, count
         for pair in range(1, JITTERED_PAIRS + 1):
             before = sum(self.wrong)
             if not before or self.settings.atol is not None:
@@ -145,14 +149,18 @@ class _Verification:
                 return  # rounding would have explained most of them
 
     def report(self) -> Report:
-        outputs = [self._report_on(name) for name in self.paths] if self.got else []
-        if self.least_snr is not None and any(output.status == "mismatch" for output in outputs):
-            self.failures.append(snr.ADVICE)
+        outputs = self._by_ratio(dataclasses.replace(self.marks, made_up=not self.real)) if self.marks else {}
+        outputs = {name: outputs.get(name) or self._report_on(name) for name in (self.paths if self.got else ())}
         wrong = list(itertools.compress(self.trials, self.wrong))
         if wrong and all(1 in trial.sizes.values() for trial in wrong) and len(wrong) < len(self.got):
             self.notices.append(_SIZE_ONE_HINT)
         sizes = list({tuple(trial.sizes.items()): trial.sizes for trial in self.trials if trial.sizes}.values())
-        return Report(outputs, len(self.got), sizes, self.failures, self.notices, self.least_snr)
+        figures = list(outputs.values()), len(self.got), sizes
+        least, uneven = (
+            self.marks.least if self.marks else None,
+            any(t.label in self.outliers for t in self.trials if 1 in t.sizes.values()),
+        )
+        return Report(*figures, self.failures, self.notices, least, real_inputs=self.real, uneven=uneven)
 
     def with_layers(self, report: Report) -> Report:
         """Only a difference, or a request, pays for looking inside. The verdict stands even if that is impossible."""
@@ -174,7 +182,7 @@ class _Verification:
         """The first that failed, or in a quantized file the first that is about the worst; and its wrong outputs."""
         if not names:
             return 0, []
-        if self.least_snr is None:
+        if self.marks is None:
             i = next(i for i, count in enumerate(self.wrong) if count)
             return i, [name for name in names if self._count_wrong(i, {name: self.want[i][name]})]
         pairs = zip(self.got, self.want, strict=False)
@@ -221,13 +229,16 @@ class _Verification:
         values = {name: outputs.get(path) for name, path in self.paths.items()}
         return {name: absent if value is None else torch.as_tensor(value) for name, value in values.items()}
 
-    def _replay(self, seed: int | None = None, ties: bool = False, jitter: int = 0) -> list[Outputs]:
+    def _replay(
+        self, seed: int | None = None, ties: bool = False, jitter: int = 0, probing: bool = False
+    ) -> list[Outputs]:
         """The trials once more from the initial state, as far as the source accepts them."""
-        results = []
-        seed = self.settings.seed if seed is None else seed
+        results, seed = [], self.settings.seed if seed is None else seed
+        trials = self.trials[: len(self.got) if ties else None]
+        insides = insides_of(self.job, self.leaves, trials) if probing else itertools.repeat(None)
         with eager(self.module, self.arguments, seed, jitter) as reference, contextlib.suppress(ModelError):
-            for i, trial in enumerate(self.trials[: len(self.got) if ties else None]):
-                with TiesAsIn(list(self.got[i].values())) if ties else contextlib.nullcontext():
+            for i, (trial, inside) in enumerate(zip(trials, insides, strict=False)):
+                with TiesAsIn(list(self.got[i].values()), inside) if ties else contextlib.nullcontext():
                     outputs = reference(trial.inputs) or {}
                 results.append(self._named(outputs))
         return results
@@ -249,8 +260,6 @@ class _Verification:
         if name in self.random:
             self.notices.append(f"Output {name} is random, so its values were not compared.")
             return OutputReport(name, "random")
-        if self.least_snr is not None:
-            return self._report_by_ratio(name, self.least_snr)
         figures, faults = [], []
         for i, trial in enumerate(self.trials[: len(self.got)]):
             got, want = self.got[i][name], self.want[i][name]
@@ -275,27 +284,30 @@ class _Verification:
         absolute, relative = max(f.absolute for f in figures), max(f.relative for f in figures)
         return OutputReport(name, status, absolute, relative, min(f.snr_db for f in figures))
 
-    def _report_by_ratio(self, name: str, least: float) -> OutputReport:
-        """Rounding may change how many rows pass a threshold, and which indices win while their scores agree."""
-        pairs = [(got[name], want[name]) for got, want in zip(self.got, self.want, strict=False)]
-        alike = [(got, want) for got, want in pairs if got.shape == want.shape and _kind(got) == _kind(want)]
-        if len(alike) < len(pairs):
-            if not any(leaf.name == name and None in leaf.shape for leaf in self.interface.outputs.tensors):
-                self.failures.append(f"{name} does not have PyTorch's shape and dtype.")
-                return OutputReport(name, "mismatch")
-            share = f"{len(alike)} of {len(pairs)} trials"
-            self.notices.append(f"Output {name} was compared only where it has PyTorch's size: {share}.")
-        report, fault = snr.judged(name, alike, least)
-        if fault and report.snr_db is None and any(x.is_floating_point() for x in self.want[0].values()):
-            self.notices.append(f"{fault} The float outputs decide.")
-        elif fault:
-            self.failures.append(fault)
-            return report
-        elif reason := self._why_uninformative(name):
-            self.notices.append(f"Output {name} is {reason} in PyTorch, so comparing it shows nothing.")
-        else:
-            return report
-        return dataclasses.replace(report, status="inconclusive")
+    def _by_ratio(self, marks: snr.Marks) -> dict[str, OutputReport]:
+        """Rounding may change which indices win while their scores agree, so beside floats those only get a notice."""
+        shapes = {leaf.name: leaf.shape for leaf in self.interface.outputs.tensors}
+        names = [name for name in self.paths if name not in self.random] if self.got else []
+        varying = {name: shapes[name].index(None) if None in shapes[name] else None for name in names}
+        trials = [(one.label, got, want) for one, got, want in zip(self.trials, self.got, self.want, strict=False)]
+        judgements, reports = judge_quantized(trials, varying, self.ranks, marks), {}
+        has_floats = any(one.report.snr_db is not None for one in judgements.values())
+        for name, one in judgements.items():
+            reports[name], minor = (
+                one.report,
+                has_floats and one.report.snr_db is None and one.report.agreement is not None,
+            )
+            self.outliers.update(one.outliers)
+            if one.fault and not minor:
+                self.failures += [one.fault] * (one.fault not in self.failures)
+            elif reason := one.fault or self._why_uninformative(name):
+                why = f"Output {name} is {reason} in PyTorch, so comparing it shows nothing."
+                self.notices.append(f"{one.fault} The float outputs decide." if one.fault else why)
+                reports[name] = dataclasses.replace(one.report, status="inconclusive")
+            elif one.doubt and not minor:
+                self.notices.append(one.doubt)
+        self.failures += [snr.ADVICE] * any(one.status == "mismatch" for one in reports.values())
+        return reports
 
     def _why_uninformative(self, name: str) -> str | None:
         answers = [want[name] for want in self.want]

@@ -1,0 +1,89 @@
+"""Finding the parts of a tensor that have unlike ranges, such as boxes in pixels beside scores from 0 to 1.
+
+One scale rounds the quieter part away, and one signal-to-noise ratio does not show it. So the quantizer keeps such
+parts apart, and the verifier judges each alone.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch2tfl.transforms.masks import is_signal
+
+GAP = 6  # between the magnitudes of two parts, with no slice in between
+SPAN = 32  # between the magnitudes at the two ends of one part
+LEAST_SHARE = 1 / 50  # of the slices, for a quiet part: one logit of a thousand is none
+FEW_SLICES = 32  # along a longer axis, magnitudes that fall off evenly are one quantity, such as a spectrum
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some slices along one axis. A `distinct` part is surely a quantity of its own, and not quiet by chance."""
+
+    axis: int
+    positions: Tensor
+    distinct: bool
+
+    def of(self, x: Tensor) -> Tensor:
+        return x.index_select(self.axis, self.positions)
+
+    def __str__(self) -> str:
+        at = sorted(self.positions.tolist())
+        if len(at) > 1 and at[-1] - at[0] == len(at) - 1:
+            return f"{at[0]} to {at[-1]} of axis {self.axis}"
+        return f"{', '.join(map(str, at[:4]))}{', ...' * (len(at) > 4)} of axis {self.axis}"
+
+
+class SliceRanges:
+    """The least and greatest value of each slice along each axis, over tensors of one rank.
+
+    An axis whose length changes between them is left out.
+    """
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._ranges: dict[int, tuple[Tensor, Tensor, int] | None] = {}
+        for x in tensors:
+            self.add(x)
+
+    def add(self, x: Tensor) -> None:
+        x = x.where(is_signal(x), 0) if x.numel() and not float(x.abs().max()) < 1e3 else x
+        for axis, length in enumerate(x.shape if x.numel() else ()):
+            seen = self._ranges.get(axis, (torch.full([length], torch.inf), torch.full([length], -torch.inf), 0))
+            if seen is None or length != len(seen[0]) or length == 1:
+                self._ranges[axis] = None
+                continue
+            others = [other for other in range(x.ndim) if other != axis]
+            low, high = (x.amin(others), x.amax(others)) if others else (x, x)
+            self._ranges[axis] = seen[0].minimum(low), seen[1].maximum(high), seen[2] + x.numel() // length
+
+    def along(self, axis: int) -> tuple[Tensor, Tensor] | None:
+        found = self._ranges.get(axis)
+        return found and found[:2]
+
+    def parts(self) -> list[Part]:
+        """Each axis that has unlike parts gives its quieter ones."""
+        return [part for axis, found in self._ranges.items() if found for part in _quiet_parts(axis, *found)]
+
+
+def _quiet_parts(axis: int, low: Tensor, high: Tensor, count: int) -> Iterator[Part]:
+    magnitudes, order = torch.maximum(-low, high).sort(descending=True)
+    magnitudes, order = magnitudes[magnitudes > 1e-30], order[magnitudes > 1e-30]  # zeros are exact at any scale
+    gap = max(GAP, 1e4 ** (1 / count))  # among few values, some are small by chance
+    starts = (1 + (magnitudes[:-1] > gap * magnitudes[1:]).nonzero().flatten()).tolist()
+    if len(order) <= FEW_SLICES and count > 2:
+        top = 0
+        for at in range(1, len(order)):
+            top = at if at in starts or magnitudes[top] > SPAN * magnitudes[at] else top
+            starts = sorted({*starts, top} - {0})
+    # Probabilities are of one kind however small some are, so they are never parted from each other.
+    above_one = ((low < 0) | (high > 1.001))[order].nonzero().flatten()
+    starts = [at for at in starts if len(above_one) and at <= above_one[-1] + 1]
+    for start, stop in zip(starts, [*starts[1:], len(order)], strict=False):
+        if stop - start >= LEAST_SHARE * len(low):
+            louder, own = ((high - low)[some].max() for some in (order[:start], order[start:stop]))
+            apart = magnitudes[start - 1] > gap * magnitudes[start]
+            # A lone slice that varies as the others do is near zero by chance.
+            many = stop - start >= max(2, len(low) / 4)
+            yield Part(axis, order[start:stop], bool(apart and (many or louder > 4 * own or not louder)))
