@@ -36,7 +36,7 @@ FOR_XNNPACK: tuple[Pass, ...] = (DELEGATE, narrow_concatenations)
 def optimise(graphs: Mapping[str, Graph], xnnpack: bool, quantized: bool = False) -> dict[str, Graph]:
     """Each signature's graph. A weight that they would fold different things into is left alone, and stored once."""
     fuse = FUSE if quantized else RuleSet(FUSE, fusion.UNLESS_QUANTIZED)
-    passes = (SIMPLIFY, lay_out, fuse, absorb_shuffles, *FOR_XNNPACK * xnnpack)
+    passes: tuple[Pass, ...] = (SIMPLIFY, lay_out, fuse, absorb_shuffles, *FOR_XNNPACK * xnnpack)
     results = {key: run_passes(passes, graph) for key, graph in graphs.items()}
     if len(graphs) == 1:
         return results

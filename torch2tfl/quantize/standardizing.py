@@ -6,6 +6,7 @@ The layer then gives, or reads, channels of one range. A float factor and shift 
 from torch import Tensor
 
 from torch2tfl.ir import Constant, Graph, Node, Role, Value
+from torch2tfl.ir.sizes import static
 from torch2tfl.ops import tfl
 from torch2tfl.quantize.layers import groups_of, readers_in, weights_of
 from torch2tfl.quantize.plan import Plan
@@ -21,7 +22,7 @@ def standardizing(graph: Graph, plan: Plan, unlike: UnlikeRanges) -> Rescaling:
         return bool(own and node in plan and plan[node].mode.integer)
 
     for x in (x for x in unlike.seen if x in unlike.values):  # in an order that is the same on every run
-        if not (ranges := unlike.seen[x].along(x.ndim - 1)):
+        if not (static(*x.shape[-1:]) and (ranges := unlike.seen[x].along(x.ndim - 1))):
             continue
         low, high = ranges
         if x.node and is_scalable(x.node) and x.node.activation in ("NONE", "RELU"):

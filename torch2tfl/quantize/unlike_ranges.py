@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from torch2tfl.ir import Constant, Graph, Interpreter, Layout, Node, Value
+from torch2tfl.ir.sizes import static
 from torch2tfl.ops import tfl
 from torch2tfl.quantize.layers import as_matrix, floats, groups_of, weights_of
 from torch2tfl.transforms.parts import SliceRanges
@@ -23,7 +24,7 @@ class UnlikeRanges(Interpreter):
     def __init__(self, graph: Graph, samples: Iterable[Sequence[Tensor]]) -> None:
         super().__init__(graph)
         outputs = floats(graph.outputs[: len(graph.outputs) - len(graph.state)])
-        readers = [node for node in graph.nodes if _gains(node) is not None and _is_joined(node.x)]
+        readers = [node for node in graph.nodes if _weighs_channels(node) and _is_joined(node.x)]
         watched = (x for start in (*outputs, *(node.x for node in readers)) for x in _before(start))
         self.seen = {x: SliceRanges() for x in watched}
         for sample in samples:
@@ -48,24 +49,30 @@ class UnlikeRanges(Interpreter):
 
     def _is_drowned(self, reader: Node) -> bool:
         """Whether the reader makes much of channels that are only a few steps of its input's scale."""
-        gains, ranges = _gains(reader), self.seen[reader.x].along(reader.x.ndim - 1)
-        if gains is None or ranges is None:
+        if not (ranges := self.seen[reader.x].along(reader.x.ndim - 1)):
             return False
-        low, high = ranges
+        gains, (low, high) = _gains(reader), ranges
         step = (high.max().clamp(min=0) - low.min().clamp(max=0)) / 255
         # A channel's range is about six of its deviations, and rounding adds a twelfth of a step squared.
         signal, noise = (gains * ((high - low) / 6).square()).sum(), (gains * (high > low)).sum() * step**2 / 12
         return bool(signal < LEAST_RATIO * noise)
 
 
-def _gains(node: Node) -> Tensor | None:
-    """How much power each channel of its input gets, for a layer or a constant factor."""
-    if node.op.is_layer and (weights := weights_of(node)) and groups_of(node) == 1 and _is_joined(node.x):
-        return as_matrix(node, weights.tensor()).square().unflatten(1, (node.x.shape[-1], -1)).sum((0, 2))
-    if node.op in (tfl.mul, tfl.div) and floats([node.x]) and isinstance(node.y, Constant) and node.x.ndim:
-        factors = node.y.tensor().flatten() ** (2 if node.op is tfl.mul else -2)
-        return factors if node.y.shape[-1:] == (len(factors),) == node.x.shape[-1:] else None
-    return None
+def _gains(node: Node) -> Tensor:
+    """How much power a layer or a constant factor gives to each channel of its input."""
+    if node.op.is_layer:
+        return as_matrix(node, node.filter.tensor()).square().unflatten(1, (node.x.shape[-1], -1)).sum((0, 2))
+    return node.y.tensor().flatten() ** (2 if node.op is tfl.mul else -2)
+
+
+def _weighs_channels(node: Node) -> bool:
+    if not (node.op.is_layer or node.op in (tfl.mul, tfl.div)) or not floats([node.x]) or not node.x.ndim:
+        return False
+    if not static(channels := node.x.shape[-1]):
+        return False
+    if node.op.is_layer:
+        return bool(weights_of(node)) and groups_of(node) == 1
+    return isinstance(node.y, Constant) and node.y.shape[-1:] == (node.y.numel(),) == (channels,)
 
 
 def _is_joined(x: Value) -> bool:
