@@ -25,7 +25,7 @@ class Signature:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         interface = self._runner.interface
         with self._file.lock:
-            outputs = self._runner.run_tensors(self._file.session, pytrees.bind(interface, args, kwargs))
+            outputs = self._runner.run_tensors(self._file.local_session, pytrees.bind(interface, args, kwargs))
         if self._output_spec is None:
             return pytrees.rebuild(interface.outputs, outputs)
         leaves = [pytrees.rebuild(leaf, outputs) for _, leaf in interface.outputs.leaves()]

@@ -10,6 +10,7 @@ from torch2tfl.commands.paths import output_path, page_path
 from torch2tfl.errors import WrongUsage
 from torch2tfl.options import VerifyOptions
 from torch2tfl.report import print_json, print_outcome, working
+from torch2tfl.runtime import start_worker
 
 
 @click.command(epilog=flags.MODEL_HELP)
@@ -36,6 +37,8 @@ def convert(out: str, page: str | None, no_verify: bool, as_json: bool, verbose:
     read = [*arguments.files, *filter(None, [given["calibration"]])]
     path = output_path(out, read)
     page_file = page_path(page, path, read)
+    if options.verification:
+        start_worker()
     with working() as progress:
         from torch2tfl import pipeline
         from torch2tfl.commands.loading import loaded

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from torch2tfl.errors import ConversionError
-from torch2tfl.fileformat import schema
+from torch2tfl.fileformat import schema, temporary
 from torch2tfl.fileformat.flatbuffer import BYTE, NUMBER, Damaged, Flatbuffer, Table
 
 MAX_RANK, MAX_ELEMENTS, MAX_NESTING = 32, 1 << 56, 64
@@ -147,9 +147,10 @@ def reading(path: Path) -> Iterator["Reader"]:
             raise ConversionError(f"{path} is a LiteRT-LM bundle. Open it with `litert-lm unpack` to get its models.")
         if head[4:] != b"TFL3":
             raise ConversionError(f"{path} is not a .tflite file{'' if head else ': it is empty'}")
-        data = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    temporary.before_removal(path, data.close)
     try:
-        yield Reader(data)
+        yield Reader(memoryview(data))
     except Damaged as error:
         raise ConversionError(f"{path} is truncated or damaged: {error}") from None
 

@@ -2,11 +2,11 @@
 
 import functools
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from torch2tfl.errors import ConversionError, as_refusal, require
+from torch2tfl.fileformat import temporary
 from torch2tfl.generation.chat_template import template_of
 from torch2tfl.generation.decoding import window_of
 from torch2tfl.runtime import ModelFile
@@ -31,7 +31,7 @@ class Bundle:
         self.notices = self._template.notices
 
     def write(self, file: ModelFile, path: Path) -> None:
-        with tempfile.TemporaryDirectory() as folder, path.open("wb") as stream:
+        with temporary.folder() as folder, path.open("wb") as stream:
             metadata, tokenizer = Path(folder, "metadata.pb"), Path(folder, "tokenizer.json")
             metadata.write_bytes(self._metadata(window_of(file)[1]))
             tokenizer.write_text(json.dumps(self._tokenizer, ensure_ascii=False), encoding="utf-8")
@@ -60,10 +60,10 @@ class Bundle:
 
 def model_in(path: Path) -> ModelFile:
     builder = _builder()
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary.folder() as folder:
         with as_refusal(f"{path} is not a whole LiteRT-LM bundle"):
-            builder.unpack(str(path), folder)
-        if not (files := sorted(Path(folder).glob("*prefill_decode*.tflite"))):
+            builder.unpack(str(path), str(folder))
+        if not (files := sorted(folder.glob("*prefill_decode*.tflite"))):
             raise ConversionError(f"{path} holds no model that prefills and decodes")
         try:
             return ModelFile.copy_of(files[0])

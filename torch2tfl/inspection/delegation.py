@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from torch2tfl.fileformat.reader import File, Operator, Subgraph
-from torch2tfl.runtime import Session
+from torch2tfl.runtime import LocalSession
 
 
 class Delegation:
@@ -21,7 +21,7 @@ class Delegation:
         reached, counts = [subgraph], Counter[str]()
         for at in reached:
             if at not in self._found:
-                partitions = Session(self._with_first(at), threads=1).partitions()
+                partitions = LocalSession(self._with_first(at), threads=1).partitions()
                 self._found[at] = _outside(self._file.subgraphs[at], partitions)
             for op in self._found[at]:
                 counts[op.label] += 1

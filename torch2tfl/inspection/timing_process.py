@@ -1,12 +1,9 @@
-"""The process that `timing.py` starts. It appends each figure to a file at once, as the next step may be its last."""
+"""The half of `timing.py` that runs in the worker process."""
 
-import contextlib
-import json
 import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,37 +12,40 @@ import numpy as np
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.reader import reading
 from torch2tfl.inspection.delegation import Delegation
-from torch2tfl.runtime import Entry, Port, Session, entries_of
+from torch2tfl.runtime import Entry, LocalSession, Port, entries_of
 
 SECONDS, FEWEST_RUNS, MOST_RUNS = 1.0, 3, 200
 Figures = dict[str, Any]  # some fields of a `Timing`
 _FAILURES = (ConversionError, MemoryError, ImportError, OSError, TypeError, ValueError)
 
 
-def main(model: str, results: str) -> None:
-    _limit_memory()
-    with open(results, "w", buffering=1) as stream:
-        for name, figures in _figures(Path(model), Path(results).with_name("copy.tflite")):
-            print(json.dumps([name, figures]), file=stream)
+class Stopwatch:
+    """It limits its process's memory for good. `scratch` is a path for a copy of the file."""
 
+    def __init__(self, path: Path, scratch: Path) -> None:
+        _limit_memory()
+        with reading(path) as reader:
+            self._entries = entries_of(reader)
+            self._delegation = Delegation(reader.file(), path, reader.graphs.start, scratch)
+        self._path = path
+        self._session: LocalSession | None = None
 
-def _figures(path: Path, scratch: Path) -> Iterator[tuple[str, Figures]]:
-    with reading(path) as reader:
-        file, entries, table = reader.file(), entries_of(reader), reader.graphs.start
-    session = None
-    for name, entry in entries.items():
+    def latency(self, signature: str) -> Figures:
         try:
-            session = session or Session(path, threads=1)
-            yield name, _latency(session, entry)
+            self._session = self._session or LocalSession(self._path, threads=1)
+            return _latency(self._session, self._entries[signature])
         except _FAILURES as error:
-            yield name, {"error": "out of memory" if isinstance(error, MemoryError) else str(error)}
-    session, delegation = None, Delegation(file, path, table, scratch)
-    for name, entry in entries.items():
-        with contextlib.suppress(*_FAILURES):
-            yield name, {"outside_xnnpack": delegation.left_out(entry.subgraph)}
+            return {"error": "out of memory" if isinstance(error, MemoryError) else str(error)}
+
+    def delegation(self, signature: str) -> Figures:
+        self._session = None
+        try:
+            return {"outside_xnnpack": self._delegation.left_out(self._entries[signature].subgraph)}
+        except _FAILURES:
+            return {}
 
 
-def _latency(session: Session, entry: Entry) -> Figures:
+def _latency(session: LocalSession, entry: Entry) -> Figures:
     # 1 is a valid mask, length, divisor and index, unless there is only one row to pick.
     try:
         session.run(entry, inputs := {port.name: _values(port, 1) for port in entry.inputs})
@@ -82,7 +82,6 @@ def _limit_memory() -> None:
     if sys.platform == "linux":
         import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY or soft > most:

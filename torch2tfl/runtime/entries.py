@@ -1,11 +1,16 @@
 """A file's entry points, with their inputs and outputs as the file declares them."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch2tfl.fileformat import metadata
-from torch2tfl.fileformat.reader import Reader, Tensor
+
+if TYPE_CHECKING:  # a worker process needs only the records
+    from torch2tfl.fileformat.reader import Reader, Tensor
 
 
 @dataclass(frozen=True)

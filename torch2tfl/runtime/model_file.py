@@ -1,30 +1,28 @@
 """A `.tflite` file that this process owns, so that nothing changes it while an interpreter has it mapped."""
 
 import functools
-import os
 import shutil
-import tempfile
 import threading
 import weakref
 from pathlib import Path
 
 from torch2tfl.errors import ConversionError
-from torch2tfl.fileformat import metadata
+from torch2tfl.fileformat import metadata, temporary
 from torch2tfl.fileformat.reader import reading
+from torch2tfl.runtime.announcement import silence_announcement
 from torch2tfl.runtime.entries import entries_of
+from torch2tfl.runtime.local_session import RESOLVERS, LocalSession
 from torch2tfl.runtime.runner import Runner
-from torch2tfl.runtime.session import RESOLVERS, Session
+from torch2tfl.runtime.session import Session
 
 
 class ModelFile:
-    """A temporary file that lives as long as this object, and the interpreter that calls share."""
+    """A temporary file that lives as long as this object, and the interpreters that calls share."""
 
     def __init__(self) -> None:
-        handle, name = tempfile.mkstemp(prefix="torch2tfl-", suffix=".tflite")
-        os.close(handle)
-        self.path = Path(name)
+        self.path = temporary.new_file(".tflite")
         self.lock = threading.Lock()
-        self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
+        self.remove = weakref.finalize(self, temporary.remove, self.path)
 
     @staticmethod
     def copy_of(path: str | Path) -> "ModelFile":
@@ -37,7 +35,7 @@ class ModelFile:
         except OSError as error:
             raise ConversionError(f"cannot read {path}: {error.strerror or error}") from error
         try:
-            Session(file.path)  # the interpreter checks the file's structure, before Python follows any offset
+            Session(file.path).close()  # the interpreter checks the file's structure, before Python follows any offset
         except ConversionError as error:
             reason = error.summary.replace(str(file.path), str(path))
             raise ConversionError(f"{path} is truncated, damaged or made for a newer runtime. {reason}") from error
@@ -45,6 +43,7 @@ class ModelFile:
         return file
 
     def new_session(self, kernels: str | None = None) -> Session:
+        """In a worker process. It is closed when this object goes."""
         return Session(self.path, kernels=kernels or self.kernels)
 
     @functools.cached_property
@@ -57,6 +56,14 @@ class ModelFile:
     @functools.cached_property
     def session(self) -> Session:
         return self.new_session()
+
+    @functools.cached_property
+    def local_session(self) -> LocalSession:
+        """For the user's own calls, which should cost no more than the interpreter's."""
+        silence_announcement()
+        session = LocalSession(self.path, kernels=self.kernels)
+        temporary.before_removal(self.path, session.close)
+        return session
 
     @functools.cached_property
     def signatures(self) -> dict[str, Runner]:
@@ -82,8 +89,3 @@ class ModelFile:
                 if x.dtype in ("float16", "int4") or x.scales.size:
                     found[not x.constant].add(x.dtype)
         return found
-
-
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child shares the file with its parent
-        path.unlink(missing_ok=True)

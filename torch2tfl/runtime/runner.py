@@ -15,6 +15,7 @@ from torch2tfl.fileformat.metadata import TO_FIRST, TO_LAST, Axis, DynamicSize, 
 from torch2tfl.ir.lazy import torch
 from torch2tfl.results import QuantizedSpec, TensorSpec
 from torch2tfl.runtime.entries import Entry, Port
+from torch2tfl.runtime.local_session import LocalSession
 from torch2tfl.runtime.session import Session
 
 
@@ -34,7 +35,7 @@ class Runner:
         )
         return f"({inputs}) -> ({outputs})"
 
-    def run(self, session: Session, inputs: Mapping[str, object]) -> dict[str, np.ndarray]:
+    def run(self, session: Session | LocalSession, inputs: Mapping[str, object]) -> dict[str, np.ndarray]:
         """The inputs are arrays or tensors, by name."""
         self.refuse_other_dtypes()
         arrays = {spec.name: _array(inputs[spec.name], spec) for spec in self.inputs}
@@ -46,7 +47,7 @@ class Runner:
         pairs = zip(self.outputs, self.interface.outputs.tensors, strict=True)
         return {spec.name: _as_module_gives(np.asarray(results[spec.name]), spec, leaf) for spec, leaf in pairs}
 
-    def run_tensors(self, session: Session, inputs: Mapping[str, object]) -> dict[str, torch.Tensor]:
+    def run_tensors(self, session: Session | LocalSession, inputs: Mapping[str, object]) -> dict[str, torch.Tensor]:
         return {name: torch.from_numpy(y) for name, y in self.run(session, inputs).items()}
 
     def refuse_other_dtypes(self) -> None:

@@ -1,6 +1,5 @@
 """The tensors inside a file, from the real interpreter."""
 
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,16 +33,13 @@ class ProbingSession(Session):
     def __init__(self, path: Path, kernels: str) -> None:
         options: dict[str, Any] = {"experimental_preserve_all_tensors": True}
         options |= {"experimental_disable_delegate_node_fusion": True} if kernels == "xnnpack" else {}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            super().__init__(path, kernels=kernels, **options)
+        super().__init__(path, kernels=kernels, **options)
 
     def values(self, tensor: reader.Tensor, subgraph: int) -> Tensor:
         """What it stood for in the last call, in float32."""
-        try:
-            x = torch.as_tensor(self._interpreter.get_tensor(tensor.index, subgraph)).float()
-        except ValueError:  # an empty tensor has no memory
+        if (array := self.tensor(tensor.index, subgraph)) is None:
             return torch.empty(0)
+        x = torch.as_tensor(array).float()
         return (x - int(tensor.zero_points[0])) * float(tensor.scales[0]) if tensor.scales.size == 1 else x
 
 
