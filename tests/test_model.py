@@ -200,3 +200,21 @@ def test_interpreter_is_imported_only_to_run_and_stays_quiet():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no such permissions")
+@pytest.mark.parametrize("mode", [0o600, 0o444, 0o775])
+@pytest.mark.parametrize("name", ["old.tflite", "old.cc"])
+def test_a_replaced_file_keeps_its_permissions(nested, tmp_path, name, mode):
+    (old := tmp_path / name).touch()
+    old.chmod(mode)
+    (link := tmp_path / f"link-{name}").symlink_to(old)
+    nested.save(link)
+    assert link.is_symlink() and old.stat().st_size and old.stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.parametrize("name", ["out.litertlm", "OUT.LiteRTLM"])
+def test_a_plain_model_is_never_saved_as_a_bundle(nested, tmp_path, name):
+    with pytest.raises(ConversionError, match="only a language model"):
+        nested.save(tmp_path / name)
+    assert not os.listdir(tmp_path)
