@@ -13,6 +13,7 @@ import torch
 from numpy.lib import format as npy
 
 from torch2tfl.errors import ConversionError
+from torch2tfl.sources.checksums import refuse_damaged
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def stored_arrays(path: Path) -> list[StoredArray]:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     if not keys:
         raise ConversionError(f"{path} holds no NumPy arrays")
+    refuse_damaged(path)
     return [_header(path, key) for key in keys]
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch2tfl.capture import is_signatures
 from torch2tfl.errors import WrongUsage
 from torch2tfl.sources.arguments import HUBS, Arguments
+from torch2tfl.sources.checksums import checking_loads
 from torch2tfl.sources.inputs import apply_inputs
 from torch2tfl.sources.program import load_program
 from torch2tfl.sources.python import load_python
@@ -33,7 +34,7 @@ def load_source(arguments: Arguments) -> Source:
 
 def _build(arguments: Arguments) -> Source:
     model, model_args, pretrained = arguments.model, arguments.model_args, arguments.weights is None
-    with RandomDraws() as draws:
+    with RandomDraws() as draws, checking_loads():
         if model.kind in HUBS:
             hub = importlib.import_module(f"{__package__}.hubs.{model.kind}")
             source = hub.load(model.location, model_args, pretrained)

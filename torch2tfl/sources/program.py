@@ -7,6 +7,7 @@ import torch
 
 from torch2tfl.errors import ConversionError, WrongUsage, as_refusal
 from torch2tfl.sources.arguments import MODEL_FORMS, WEIGHT_SUFFIXES
+from torch2tfl.sources.checksums import refuse_damaged
 from torch2tfl.sources.source import Source
 
 
@@ -23,6 +24,7 @@ def load_program(path: Path) -> Source:
             raise ConversionError(f"{path} is truncated, or was not written by torch.export.save")
         raise WrongUsage(f"{path} is not a kind of model that converts. MODEL is {MODEL_FORMS}.")
     with as_refusal(f"torch {torch.__version__} cannot load {path}"), path.open("rb") as file:
+        refuse_damaged(path)
         program = torch.export.load(file)
     args, kwargs = program.example_inputs or ((), {})
     return Source(program, tuple(args), dict(kwargs))

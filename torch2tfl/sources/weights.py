@@ -12,6 +12,7 @@ from torch import nn
 
 from torch2tfl.errors import ConversionError, as_refusal
 from torch2tfl.pytorch import HalfWeights
+from torch2tfl.sources.checksums import refuse_damaged
 from torch2tfl.sources.program import refuse_torchscript
 
 KEYS_SHOWN = 8
@@ -70,6 +71,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _unpickle(path: Path) -> Any:
+    refuse_damaged(path)
     try:
         # From an open file, as torch would take a path's suffix on trust.
         with path.open("rb") as file:
