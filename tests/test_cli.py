@@ -197,3 +197,33 @@ def test_json_stays_alone_when_native_code_prints():
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, json.loads(result.stdout)["ok"]) == (1, False)
     assert "native" in result.stderr and "kept" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "sys.exit()",
+        "Net.__init__ = lambda self: sys.exit(0)",
+        "Net.forward = lambda self, x: sys.exit()",
+        "Net.forward = lambda self, x: self.fc(x) if torch.compiler.is_exporting() else sys.exit(0)",
+        "def get_calibration(): sys.exit(0)",
+    ],
+)
+def test_an_exit_in_the_model_is_a_failure(code):
+    flags = ("--quantize", "int8") if "calibration" in code else ()
+    error = run_json("convert", write("import sys", NET, EXAMPLE, code), "out.tflite", *flags, status=1)["error"]
+    assert "exit" in error["message"].lower() and error["problems"][0]["code"] == code
+    assert os.listdir() == ["net.py"]
+
+
+def test_a_terminal_that_is_not_utf8():
+    def output(*words, status=0):
+        result = CliRunner(charset="cp1252").invoke(main, words, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    source = write(NET, EXAMPLE, r"Net.forward = lambda self, x: {'\u5206\xe9': self.fc(x)}")
+    assert "\\u5206é" in output("convert", source, "分.tflite")
+    assert "\\u5206é" in output("verify", source, "分.tflite")
+    assert "\\u5206é" in output("inspect", "分.tflite", "--graph")
+    assert "\\u5206" in output("ops", "分", status=1)

@@ -4,18 +4,25 @@ import contextlib
 import inspect
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch2tfl import pipeline
 from torch2tfl.capture import Exportables, as_arguments
+from torch2tfl.errors import refusing_exit
+from torch2tfl.fileformat import temporary
 from torch2tfl.model import Model, file_of
 from torch2tfl.options import Calibration, Options, VerifyOptions
 from torch2tfl.results import Findings, Report, progress_text
+from torch2tfl.runtime import start_worker
 from torch2tfl.sources.source import Source
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Export, and our own stages, patch torch and set the warnings filters and the logging level for the whole process.
+_turn = threading.RLock()
 
 
 def _with_options(function: Function) -> Function:
@@ -34,11 +41,14 @@ def convert(source: Exportables, args: Any = (), kwargs: Mapping[str, Any] | Non
     Every refusal, and a mismatch, is a `ConversionError`.
     """
     chosen = Options(**options)
-    with _progress_line(chosen.calibration is not None) as progress:
-        conversion = pipeline.convert(Source(source, *as_arguments(args, kwargs)), chosen, progress)
-    conversion.refuse_mismatch()
-    for notice in conversion.outcome.all_notices:
-        warnings.warn(notice, stacklevel=2)
+    with _guarded():
+        if chosen.verification:
+            start_worker()
+        with _progress_line(chosen.calibration is not None) as progress:
+            conversion = pipeline.convert(Source(source, *as_arguments(args, kwargs)), chosen, progress)
+        conversion.refuse_mismatch()
+        for notice in conversion.outcome.all_notices:  # in our turn, or another thread's export would swallow them
+            warnings.warn(notice, stacklevel=2)
     return conversion.model
 
 
@@ -49,7 +59,7 @@ def check(source: Exportables, args: Any = (), kwargs: Mapping[str, Any] | None 
     The result is true if nothing does. No numbers are compared.
     """
     chosen = Options(**options)
-    with _progress_line(chosen.calibration is not None) as progress:
+    with _guarded(), _progress_line(chosen.calibration is not None) as progress:
         return pipeline.check(Source(source, *as_arguments(args, kwargs)), chosen, progress)
 
 
@@ -72,8 +82,26 @@ def verify(
     best tried on real inputs, from `calibration`.
     """
     settings = VerifyOptions(trials, seed, rtol, atol, min_snr)
-    file = file_of(model_or_path)
-    return pipeline.verify(Source(source, *as_arguments(args, kwargs)), file, settings, calibration)
+    with _guarded():
+        start_worker()
+        file = file_of(model_or_path)
+        return pipeline.verify(Source(source, *as_arguments(args, kwargs)), file, settings, calibration)
+
+
+@contextlib.contextmanager
+def _guarded() -> Iterator[None]:
+    with _turn, temporary.removed_on_sigterm(), refusing_exit():
+        yield
+
+
+def _new_turn() -> None:
+    """The thread that held the lock does not exist in a forked child."""
+    global _turn
+    _turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_turn)
 
 
 @contextlib.contextmanager

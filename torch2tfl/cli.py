@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -9,13 +10,16 @@ from typing import Any, NoReturn
 import click
 
 from torch2tfl.commands import check, convert, inspect, ops, verify
-from torch2tfl.errors import ConversionError, WrongUsage
+from torch2tfl.errors import ConversionError, WrongUsage, refusing_exit
+from torch2tfl.fileformat import temporary
 from torch2tfl.report import print_failure
 
 
 class _Commands(click.Group):
     def main(self, args: Sequence[str] | None = None, **options: Any) -> NoReturn:  # type: ignore[override]
         """The one place where a failure of any kind becomes a message and an exit status."""
+        if isinstance(sys.stdout, io.TextIOWrapper):  # standard error does this by itself
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             sys.exit(super().main(args, **options, standalone_mode=False))
         except click.exceptions.NoArgsIsHelpError as error:
@@ -28,6 +32,10 @@ class _Commands(click.Group):
             wrong_usage = isinstance(error, click.UsageError | WrongUsage)
             print_failure(error, _explain(error), as_json="--json" in words, verbose=verbose)
             sys.exit(2 if wrong_usage else 1)
+
+    def invoke(self, context: click.Context) -> Any:
+        with temporary.removed_on_sigterm(), refusing_exit():
+            return super().invoke(context)
 
 
 def _explain(error: Exception) -> str:

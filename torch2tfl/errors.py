@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import itertools
 import os
+import signal
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -118,14 +119,39 @@ def as_refusal(failure: str) -> Iterator[None]:
     except ConversionError:
         raise
     except (Exception, SystemExit) as error:
-        frames = [(at.filename, at.lineno, at.line) for at in traceback.extract_tb(error.__traceback__)]
-        message = str(error)
-        if isinstance(error, SyntaxError):
-            frames.append((error.filename or "<", error.lineno, error.text))
-            message = error.msg
-        own = [frame for frame in reversed(frames) if not frame[0].startswith(("<", *_LIBRARIES))]
-        problems = [Problem("", "", file=file, line=line or 0, code=(code or "").strip()) for file, line, code in own]
-        raise ConversionError(f"{failure}: {type(error).__name__}: {message}".removesuffix(": "), problems) from error
+        if isinstance(error, SystemExit) and _is_from_signal(error):
+            raise
+        message = error.msg if isinstance(error, SyntaxError) else str(error)
+        summary = f"{failure}: {type(error).__name__}: {message}".removesuffix(": ")
+        raise ConversionError(summary, _own_lines(error)) from error
+
+
+@contextmanager
+def refusing_exit() -> Iterator[None]:
+    """A `sys.exit()` in the model's code would end the program with no file, and maybe with the status of success."""
+    try:
+        yield
+    except SystemExit as error:
+        if _is_from_signal(error):
+            raise
+        call = f"sys.exit({'' if error.code is None else repr(error.code)})"
+        raise ConversionError(f"the model's code called {call}", _own_lines(error)[:1]) from error
+
+
+def _is_from_signal(error: SystemExit) -> bool:
+    """A program's signal handler runs on top of whatever code it interrupts, and its exit is meant."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _own_lines(error: BaseException) -> list[Problem]:
+    """The user's lines in its traceback, the innermost first."""
+    frames = [(at.filename, at.lineno, at.line) for at in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        frames.append((error.filename or "<", error.lineno, error.text))
+    own = [frame for frame in reversed(frames) if not frame[0].startswith(("<", *_LIBRARIES))]
+    return [Problem("", "", file=file, line=line or 0, code=(code or "").strip()) for file, line, code in own]
 
 
 def problems_of(error: ConversionError) -> list[Problem]:

@@ -28,7 +28,7 @@ def working() -> Iterator[Callable[[str, int, int], None]]:
             return
         # No spinner while the model loads: its code may print, prompt, or draw a download's progress bar.
         terminal.print("loading the model", style="dim")
-        status = terminal.status("")
+        status = terminal.status("", spinner="line" if terminal.options.ascii_only else "dots")
         stack.callback(status.stop)
 
         def show(label: str, done: int, total: int) -> None:

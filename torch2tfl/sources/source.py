@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch2tfl.sources.versions import untested_versions
+
 
 @dataclass
 class Source:
@@ -17,5 +19,5 @@ class Source:
     kwargs: dict[str, Any] = field(default_factory=dict)
     dynamic_shapes: Any = None
     axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=untested_versions)
     get_calibration: Callable[[], Any] | None = None
