@@ -176,3 +176,10 @@ def test_the_real_client_chats_as_transformers_does(kind, changes, context, repe
     tokens = model.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :]
     want = "".join(words.convert_ids_to_tokens(tokens)).replace("▁", " ")
     assert json.loads(client.stdout) == {"answers": [want], "stops": [[2], [3]]}
+
+
+def test_a_trained_model_that_quantization_ruins_is_refused():
+    """Its own text is easy to go on with, so only prose shows it."""
+    window = "--context", "64", "--prefill", "32"
+    result = run("convert", "hf:distilbert/distilgpt2", "out.tflite", *window, "--quantize", "dynamic-int4", status=1)
+    assert "On English prose" in result["error"]["message"]

@@ -41,6 +41,10 @@ JOINS = {
     "one score": (lambda a, b: torch.cat([a, b[:, :1]], 1), lambda y: y[:, 4:]),
     "stack": (lambda a, b: torch.stack([a, b]), lambda y: y[1]),
     "flat": (lambda a, b: torch.cat([a.flatten(), b.flatten()]), lambda y: y[400:]),
+    "flat, from 0 up": (
+        lambda a, b: torch.cat([(a.flatten() * torch.linspace(0, 1, 400)), b.flatten()])[None],
+        lambda y: y[:, 400:],
+    ),
     "slices": (written, lambda y: y[:, 4:]),
     "strided slices": (interleaved, lambda y: y[:, 1::2]),
     "padded sum": (lambda a, b: F.pad(a, (0, 0, 0, 4)) + F.pad(b, (0, 0, 4, 0)), lambda y: y[:, 4:]),

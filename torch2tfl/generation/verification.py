@@ -1,6 +1,6 @@
 """Verifying a language model: its greedy tokens against those of transformers' `generate`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pydoc_data.topics import topics
 from typing import Any
@@ -19,9 +19,10 @@ from torch2tfl.verification import snr, tolerance, widened
 
 STEPS = 64  # after a prompt somewhat longer than one prefill
 LAST_STEPS = 16  # after one that leaves only these of the context
+PROSE_STEPS = 32  # of the first prompt itself, in a quantized file
 TOLERANCE = 1e-3  # of a float file's logits, as a share of their standard deviation
 LEAST_KEPT = 0.5  # of what the model's distributions say beyond their average, in a quantized file
-SOUND_DIVERGENCE = 0.1  # nats, which is a tenth more perplexity
+SOUND_DIVERGENCE = 0.15  # nats, which is a sixth more perplexity
 
 
 def verify_generation(model: Any, tokenizer: Any, file: ModelFile, settings: VerifyOptions) -> Report:
@@ -43,7 +44,10 @@ def verify_generation(model: Any, tokenizer: Any, file: ModelFile, settings: Ver
     positions = [length - 1 + step for length, steps in plans.items() for step in range(steps)]
     agreement = float((got.argmax(1) == want.argmax(1)).double().mean())
     generation = Generation(list(plans), len(got), agreement, _divergence(want, got))
-    one = _roughly(got, want, marks) if marks else snr.Judgement(*_exactly(got, want, positions, settings))
+    texts = {"the generated text": (got, want)}
+    if marks and tokenizer is not None and first > PROSE_STEPS:
+        texts["English prose"] = _on_prose(model, decoder, runs[0][0][:first])
+    one = _roughly(texts, marks) if marks else snr.Judgement(*_exactly(got, want, positions, settings))
     failures, notices = ([text] if text else [] for text in (one.fault, one.doubt))
     return Report([one.report], len(runs), [], failures, notices, marks.least if marks else None, generation=generation)
 
@@ -72,6 +76,16 @@ def _generated(model: Any, prompt: list[int], steps: int) -> tuple[list[int], Te
     return result.sequences[0].tolist(), torch.cat(result.logits)
 
 
+def _on_prose(model: Any, decoder: Decoder, prompt: list[int]) -> tuple[Tensor, Tensor]:
+    """Both sides' logits over the end of a prompt. A small model's own text repeats, and is too easy to go on with."""
+    with in_eval_mode(model), as_refusal(f"{type(model).__name__} failed"):
+        replace_tensors(model, widened, parameters=True)
+        want = model(torch.tensor([prompt]), use_cache=False).logits[0, -PROSE_STEPS:]
+    decoder.restart()
+    decoder.read(prompt[:-PROSE_STEPS])
+    return torch.stack(list(map(decoder.logits_after, prompt[-PROSE_STEPS:]))), want
+
+
 def _exactly(
     got: Tensor, want: Tensor, positions: Sequence[int], settings: VerifyOptions
 ) -> tuple[OutputReport, str | None]:
@@ -87,18 +101,21 @@ def _exactly(
     return OutputReport("logits", "mismatch", *figures), fault
 
 
-def _roughly(got: Tensor, want: Tensor, marks: snr.Marks) -> snr.Judgement:
+def _roughly(texts: Mapping[str, tuple[Tensor, Tensor]], marks: snr.Marks) -> snr.Judgement:
     """A constant added to all logits means nothing, so it is taken off."""
-    pair = got - got.mean(1, keepdim=True), want - want.mean(1, keepdim=True)
-    one = snr.judged("logits", [pair], ["the generated text"], marks)
-    lost, known = _divergence(want, got), _divergence(want, want.softmax(1).mean(0).log().expand_as(want))
-    text = f"The next-token distributions diverge by {lost:.2g} nats, and a fixed guess by {known:.2g}."
-    remedy = "try a more precise mode, or --layers."
-    if fault := one.fault or (None if lost <= (1 - LEAST_KEPT) * known else text):
-        advice = f"Either the file has other weights, or quantization has ruined it: {remedy}"
-        return snr.Judgement(replace(one.report, status="mismatch"), f"{fault} {advice}")
-    doubtful = lost > SOUND_DIVERGENCE and marks.sound > marks.least
-    return snr.Judgement(one.report, doubt=f"{text} The file will write worse text: {remedy}" if doubtful else None)
+    pairs = [(got - got.mean(1, keepdim=True), want - want.mean(1, keepdim=True)) for got, want in texts.values()]
+    one = snr.judged("logits", pairs, list(texts), replace(marks, made_up=True))
+    fault, doubt, remedy = one.fault, None, "try a more precise mode, or --layers."
+    for label, (got, want) in texts.items():
+        lost, known = _divergence(want, got), _divergence(want, want.softmax(1).mean(0).log().expand_as(want))
+        text = f"On {label}, the next-token distributions diverge by {lost:.2g} nats, and a fixed guess by {known:.2g}."
+        fault = fault or (None if lost <= (1 - LEAST_KEPT) * known else text)
+        if lost > SOUND_DIVERGENCE and marks.sound > marks.least:
+            doubt = f"{text} The file will write worse text: {remedy}"
+    if not fault:
+        return snr.Judgement(one.report, doubt=doubt)
+    advice = f"Either the file has other weights, or quantization has ruined it: {remedy}"
+    return snr.Judgement(replace(one.report, status="mismatch"), f"{fault} {advice}")
 
 
 def _divergence(want: Tensor, got: Tensor) -> float:

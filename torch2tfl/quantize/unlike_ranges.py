@@ -12,7 +12,7 @@ from torch2tfl.ir import Constant, Graph, Interpreter, Layout, Node, Value
 from torch2tfl.ir.sizes import static
 from torch2tfl.ops import tfl
 from torch2tfl.quantize.layers import as_matrix, floats, groups_of, weights_of
-from torch2tfl.transforms.parts import SliceRanges
+from torch2tfl.transforms.parts import SPAN, SliceRanges
 
 MERGES = 2  # sums or products of two computed values to look back over: beyond them lies a residual stream
 LEAST_RATIO = 300  # of a reader's signal to the noise of 8 bits, which is 25 dB
@@ -31,9 +31,11 @@ class UnlikeRanges(Interpreter):
             self(sample)
         self._constants.clear()
         starts = [*outputs, *(node.x for node in readers if self._is_drowned(node))]
-        self.values = {x for start in starts for x in _before(start) if self.seen[x].parts()} | set(
-            starts[len(outputs) :]
-        )
+        self.values = set(starts[len(outputs) :])
+        reached = {x for start in starts for x in _before(start)}
+        for x in (*graph.inputs, *(y for node in graph.nodes for y in node.outputs)):
+            if x in reached and (self.seen[x].parts() or self._joins_unlike(x)):
+                self.values.add(x)
 
     def enter(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
         self._note(graph.inputs, inputs)
@@ -46,6 +48,13 @@ class UnlikeRanges(Interpreter):
         for value, x in zip(values, tensors, strict=True):
             if value in self.seen:
                 self.seen[value].add(x)
+
+    def _joins_unlike(self, x: Value) -> bool:
+        """Once flattened, the smallest coordinates of boxes may be as small as scores. The operands still tell."""
+        if not (node := x.made_by(tfl.concatenation, tfl.reshape, tfl.transpose)):
+            return False
+        peaks = [self.seen[y].peak for y in floats(node.inputs) if self.seen[y].peak]
+        return not self.values.isdisjoint(node.inputs) or (bool(peaks) and max(peaks) > max(SPAN * min(peaks), 1.001))
 
     def _is_drowned(self, reader: Node) -> bool:
         """Whether the reader makes much of channels that are only a few steps of its input's scale."""

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch2tfl.transforms.masks import is_signal
-from torch2tfl.transforms.parts import Part, SliceRanges
+from torch2tfl.transforms.masks import MASKED, is_signal
+from torch2tfl.transforms.parts import Part, SliceRanges, peak_of
 
 OFFSET_SHARE = 0.01  # of the mean's power counts as signal, so that a nearly constant output may still be rounded
 FEW_VALUES = 8  # under these, one trial says nothing of how the output varies
@@ -70,7 +70,7 @@ def parts_of(signals: Sequence[Tensor]) -> list[Part]:
 
 def signal_and_error(got: Tensor, want: Tensor) -> Pair:
     """Only the same is right for an infinity or NaN, and only about the same for a masked score."""
-    if float(want.abs().max()) < 1e3 and float(got.abs().max()) < 1e3 and float(want.abs().max()) > 1e-9:
+    if 1e-9 < peak_of(want) < MASKED and peak_of(got) < MASKED:
         return want.float(), got.float() - want.float()
     got, want = (x.double().clamp(-1e30, 1e30) for x in (got, want))
     signal = is_signal(want)

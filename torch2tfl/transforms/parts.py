@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch2tfl.transforms.masks import is_signal
+from torch2tfl.transforms.masks import MASKED, is_signal
 
 GAP = 6  # between the magnitudes of two parts, with no slice in between
 SPAN = 32  # between the magnitudes at the two ends of one part
@@ -44,12 +44,17 @@ class SliceRanges:
 
     def __init__(self, *tensors: Tensor) -> None:
         self._ranges: dict[int, tuple[Tensor, Tensor, int] | None] = {}
+        self.peak = 0.0
         for x in tensors:
             self.add(x)
 
     def add(self, x: Tensor) -> None:
-        x = x.where(is_signal(x), 0) if x.numel() and not float(x.abs().max()) < 1e3 else x
-        for axis, length in enumerate(x.shape if x.numel() else ()):
+        if not x.numel():
+            return
+        if not (peak := peak_of(x)) < MASKED:
+            peak = peak_of(x := x.where(is_signal(x), 0))
+        self.peak = max(self.peak, peak)
+        for axis, length in enumerate(x.shape):
             seen = self._ranges.get(axis, (torch.full([length], torch.inf), torch.full([length], -torch.inf), 0))
             if seen is None or length != len(seen[0]) or length == 1:
                 self._ranges[axis] = None
@@ -87,3 +92,9 @@ def _quiet_parts(axis: int, low: Tensor, high: Tensor, count: int) -> Iterator[P
             # A lone slice that varies as the others do is near zero by chance.
             many = stop - start >= max(2, len(low) / 4)
             yield Part(axis, order[start:stop], bool(apart and (many or louder > 4 * own or not louder)))
+
+
+def peak_of(x: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    low, high = x.aminmax()
+    return float(torch.maximum(-low, high))

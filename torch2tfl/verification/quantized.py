@@ -12,7 +12,6 @@ from torch2tfl.verification import snr
 from torch2tfl.verification.row_matching import MOST_ROWS, matched_rows, row_axis
 from torch2tfl.verification.snr import Judgement, Marks
 
-LEAST_FOUND, SOUND_FOUND = 0.5, 0.8  # of the rows, where rounding may change which pass a threshold
 FEW_ROWS = 4  # in all trials together, which may all lie on a threshold
 
 Outputs = dict[str, Tensor]
@@ -65,8 +64,8 @@ def _by_rows(
             pairs[name].append((got[name].index_select(axis, ours), want[name].index_select(axis, theirs)))
     found = {name: snr.judged(name, pairs[name], [label for label, _, _ in trials], marks) for name in axes}
     text = f"Only {paired} of {rows} rows of {' and '.join(axes)} are in both the file's result and PyTorch's."
-    if rows >= FEW_ROWS and paired < LEAST_FOUND * rows:
+    if rows >= FEW_ROWS and paired < marks.least_found * rows:
         return {name: Judgement(replace(one.report, status="mismatch"), text) for name, one in found.items()}
-    if paired < SOUND_FOUND * rows and marks.sound > marks.least:
+    if paired < snr.SOUND_FOUND * rows and marks.sound > marks.least:
         found[first] = replace(found[first], doubt=f"{text} {snr.REMEDY}")
     return found

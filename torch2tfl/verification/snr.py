@@ -21,6 +21,9 @@ WORST_SHARE = 0.65  # of either mark, which the worst trial must reach: real inp
 UNEVEN = 6.0  # below the usual trial, where a fault at one size is suspected
 LEAST_SNR_OF_VARIATION = 3.0  # other weights give about 0 dB here, even where a large common offset hides that
 LEAST_AGREEMENT, SOUND_AGREEMENT = 0.5, 0.9  # of integers and booleans
+LEAST_FOUND, SOUND_FOUND = 0.5, 0.8  # of detections, or of a mask's foreground
+LEAST_FOUND_IN_NOISE = 0.2  # what a model finds in made-up inputs lies near its threshold
+FEW_IN_FOREGROUND = 32
 
 _BUDGET = "--min-snr DB, or Quantization(mode, min_snr=DB), keeps the sensitive layers at higher precision"
 ADVICE = f"Either the file has other weights, or quantization has ruined it. With calibration data, {_BUDGET}."
@@ -37,6 +40,10 @@ class Marks:
     shared_scales: bool = False  # its activations are integers, so quiet values are rounded as coarsely as loud ones
     worst_share: float = WORST_SHARE
     made_up: bool = False  # the trials after the first are not real data
+
+    @property
+    def least_found(self) -> float:
+        return LEAST_FOUND_IN_NOISE if self.made_up else LEAST_FOUND
 
 
 @dataclass(frozen=True)
@@ -102,12 +109,14 @@ def _by_agreement(name: str, pairs: Sequence[Pair], marks: Marks) -> Judgement:
     """Where nearly all of PyTorch's values are one, such as a mask's background, the others count alone too."""
     got, want = (torch.cat([x.long().flatten() for x in side]) for side in zip(*pairs, strict=True))
     equal, common = _mean([got.long() == want.long() for got, want in pairs]), want.mode().values
-    if int((rare := (want != common) | (got != common)).sum()) >= 4 * noise.FEW_VALUES:
-        equal = min(equal, float((got == want)[rare].double().mean()))
+    enough = int((want != common).sum()) >= FEW_IN_FOREGROUND
+    found = float((got == want)[(want != common) | (got != common)].double().mean()) if enough else 1.0
     text = f"Only {equal:.0%} of {name} equals PyTorch's."
-    if equal < LEAST_AGREEMENT:
-        return Judgement(OutputReport(name, "mismatch", agreement=equal), text)
-    doubtful = equal < SOUND_AGREEMENT and marks.sound > marks.least
+    if equal >= LEAST_AGREEMENT and found < equal:
+        text = f"Apart from its commonest value, only {found:.0%} of {name} equals PyTorch's."
+    if equal < LEAST_AGREEMENT or found < marks.least_found:
+        return Judgement(OutputReport(name, "mismatch", agreement=min(equal, found)), text)
+    doubtful = (equal < SOUND_AGREEMENT or found < SOUND_FOUND) and marks.sound > marks.least
     return Judgement(OutputReport(name, "match", agreement=equal), doubt=f"{text} {REMEDY}" if doubtful else None)
 
 
