@@ -91,3 +91,6 @@ def test_an_untested_torch_gets_a_notice(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(f"{major}.{minor + 1}.0a0+git"))
     with pytest.warns(UserWarning, match=f"is newer than {major}.{minor}, the last"):
         torch2tfl.convert(nn.ReLU(), X)
+    with pytest.warns(UserWarning, match="is newer than") as seen, pytest.raises(ConversionError):
+        torch2tfl.convert(nn.Linear(1, 1), X)
+    assert seen[0].filename == __file__

@@ -18,6 +18,7 @@ from torch2tfl.options import Calibration, Options, VerifyOptions
 from torch2tfl.results import Findings, Report, progress_text
 from torch2tfl.runtime import start_worker
 from torch2tfl.sources.source import Source
+from torch2tfl.sources.versions import untested_versions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -91,7 +92,12 @@ def verify(
 @contextlib.contextmanager
 def _guarded() -> Iterator[None]:
     with _turn, temporary.removed_on_sigterm(), refusing_exit():
-        yield
+        try:
+            yield
+        except Exception:
+            for notice in untested_versions():  # which may be the cause
+                warnings.warn(notice, stacklevel=4)
+            raise
 
 
 def _new_turn() -> None:

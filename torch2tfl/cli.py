@@ -13,6 +13,7 @@ from torch2tfl.commands import check, convert, inspect, ops, verify
 from torch2tfl.errors import ConversionError, WrongUsage, refusing_exit
 from torch2tfl.fileformat import temporary
 from torch2tfl.report import print_failure
+from torch2tfl.sources.versions import untested_versions
 
 
 class _Commands(click.Group):
@@ -30,7 +31,8 @@ class _Commands(click.Group):
             words = sys.argv[1:] if args is None else args
             verbose = not {"--verbose", "-v"}.isdisjoint(words)
             wrong_usage = isinstance(error, click.UsageError | WrongUsage)
-            print_failure(error, _explain(error), as_json="--json" in words, verbose=verbose)
+            message = "\n\n".join([_explain(error), *([] if wrong_usage else untested_versions())])
+            print_failure(error, message, as_json="--json" in words, verbose=verbose)
             sys.exit(2 if wrong_usage else 1)
 
     def invoke(self, context: click.Context) -> Any:

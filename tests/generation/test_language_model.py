@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -145,6 +146,14 @@ def test_refusals(make, options, message):
     name = saved(make())
     assert message in run("convert", name, "out.tflite", *options, status=1)["error"]["message"]
     assert os.listdir() == ["model"]
+
+
+def test_an_old_transformers_is_named_as_the_cause(monkeypatch):
+    name = saved(tiny())
+    monkeypatch.setattr("torch2tfl.generation.language_model.transformers.__version__", "4.57.6")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.6")  # it replaces its own module
+    message = run("convert", name, "out.tflite", *WINDOW, status=1)["error"]["message"]
+    assert "with transformers 4" in message and "pip install -U transformers" in message
 
 
 def test_what_a_bundle_cannot_be_made_from():

@@ -1,6 +1,7 @@
 """A crash of the interpreter is a refusal, and the worker process that takes the blow is never in the way."""
 
 import functools
+import gc
 import os
 import signal
 import subprocess
@@ -102,9 +103,11 @@ def test_a_crash_on_closing_is_raised():
 
 
 def test_an_exception_is_passed_on_and_the_worker_is_kept():
-    first = worker_pid()
+    gc.collect()  # so that no earlier test's worker comes back in between
+    first, empty = worker_pid(), Isolated(list)
     with pytest.raises(IndexError):
-        Isolated(list).call("pop")
+        empty.call("pop")
+    empty.close()
     torch2tfl.convert(Twice(), X)
     assert worker_pid() == first != os.getpid()
     assert calling(eval, "'torch' in __import__('sys').modules").call("__call__") is False
@@ -129,6 +132,7 @@ def test_an_interrupted_call_leaves_no_answer_for_the_next():
 
 @linux
 def test_a_forked_child_has_its_own_worker_and_leaves_its_parents_alone():
+    gc.collect()
     model, held, idle = torch2tfl.convert(Twice(), X), Isolated(list, "ab"), worker_pid()
     if not (child := os.fork()):
         try:

@@ -20,6 +20,8 @@ class LanguageModel:
         name = type(model).__name__
         if not isinstance(model, transformers.PreTrainedModel):
             raise ConversionError(f"{name} is no model of transformers, whose key-value caches a language model needs")
+        if transformers.__version__.startswith("4."):  # whose masks and caches cannot be exported
+            raise ConversionError(f"{name} cannot be converted to generate text with transformers 4. Upgrade it.")
         if model.config.is_encoder_decoder:
             raise ConversionError(
                 f"{name} has an encoder, and LiteRT-LM runs only decoders. "
