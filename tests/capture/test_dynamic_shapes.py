@@ -6,6 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 import torch2tfl
+from support.converting import Function
 from torch2tfl import ConversionError
 from torch2tfl.capture.program import capture
 
@@ -200,3 +201,26 @@ def test_a_guard_with_a_number_beyond_int64():
     args, every = (torch.randn(1, 1, 10, 11, 12), torch.randn(1, 1, 1, 2, 5)), dict.fromkeys(range(5), Dim.AUTO)
     with pytest.raises(ConversionError, match="dynamic size"):
         torch2tfl.convert(module, args, dynamic_shapes=(every, every))
+
+
+def halved_twice_and_written(x):
+    x = x.clone()
+    x.chunk(2)[-1].chunk(2)[-1].mul_(2)
+    return x
+
+
+@pytest.mark.filterwarnings("ignore:The file holds only")
+@pytest.mark.parametrize(
+    ("function", "example", "others"),
+    [
+        (lambda x: x.chunk(2), 2, (3, 4, 9)),
+        (lambda x: x.chunk(4), 6, (9,)),  # three parts
+        (lambda x: x.split(4), 8, (6, 7)),
+        (lambda x: x.split(x.shape[0] // 2), 8, (4, 30)),
+        (halved_twice_and_written, 16, (9, 10, 11)),
+    ],
+)
+def test_parts_of_a_dynamic_axis(function, example, others):
+    model = torch2tfl.convert(Function(function), torch.randn(example, 3), dynamic_shapes=(({0: Dim("n")},),))
+    for x in (torch.randn(n, 3) for n in others):
+        torch.testing.assert_close(model(x), function(x))

@@ -31,6 +31,7 @@ CASES = {
     "integer power": (lambda a, b: (a**b, a**5, 3 ** b.abs()), INTS, DIVISORS),
     "float division": (lambda x, y: (x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc")), X * 5, Y),
     "floor division as Python's": (lambda x: x // 0.1, torch.tensor([1.0, 0.3, -1.0, 2.5])),
+    "checks of all and any": (lambda x: (torch.ops.aten._is_all_true(x > 0), torch.ops.aten._is_any_true(x > 0)), X),
     "rsqrt of zero": (torch.rsqrt, torch.tensor([0.0, 4.0, 1e-20])),
     "addmm": (lambda v, x, y: torch.addmm(v, x.t(), y, beta=0.5, alpha=3), V, X, Y),
     "addmm ignores nan": (lambda v, x, y: torch.addmm(v, x.t(), y, beta=0), V * torch.nan, X, Y),

@@ -18,6 +18,7 @@ Slot = tuple[int, int]
 # Export fixes a size whose example is 0 or 1, so it sees one of these instead. The first leaves room for `x[1:]`
 # and is seldom another axis's length; the second is the likelier to take the same branches as 1.
 STAND_INS = (5, 2)
+SHORT, ROOMY = 5, 12  # in the last attempt, an axis below the first length has the second
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,12 @@ def attempts(asked: Mapping[Slot, Request]) -> list[dict[Slot, int]]:
             lengths = {at: _enlarged(one, stand_in) if at in small else one.example for at, one in dynamic.items()}
             if lengths not in result:
                 result.append(lengths)
-    return result
+    # A part of a short axis may have length 1, as after `chunk`, and that too fixes it.
+    short = {slot for slot, request in asked.items() if request.example < SHORT}
+    named = {axis.size for slot in short if (axis := asked[slot].axis)}
+    short |= {slot for slot, request in asked.items() if request.axis and request.axis.size in named}
+    roomy = {at: _enlarged(one, ROOMY) if at in short else one.example for at, one in asked.items()}
+    return result + [roomy] * (roomy not in result)
 
 
 def _enlarged(request: Request, stand_in: int) -> int:

@@ -14,6 +14,7 @@ from torch2tfl.decomps.tracing.tensor import file_dtype, traced, untraced
 from torch2tfl.errors import Unsupported
 from torch2tfl.ir.sizes import Size, greatest, is_symbolic, same
 from torch2tfl.ops import tfl
+from torch2tfl.ops.size_arithmetic import unmerged
 
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -63,7 +64,7 @@ def arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     if all(isinstance(number, (int, torch.SymInt)) for number in bounds):
         length = greatest(end - start if same(step, 1) else -((start - end) // step), 0)
     else:
-        length = greatest(math.ceil((end - start) / step), 0)
+        length = greatest(math.ceil(unmerged(end - start) / step), 0)
     exact = common_dtype(*bounds)
     steps = tfl.range(length=length).to(exact)
     return (steps * step + start).to(dtype or exact)

@@ -77,8 +77,8 @@ def _position(op: Any) -> Callable[..., Tensor]:
     return rule
 
 
-register_decomp(aten.any)(_truth(tfl.reduce_any))
-register_decomp(aten.all)(_truth(tfl.reduce_all))
+register_decomp(aten.any, aten._is_any_true)(_truth(tfl.reduce_any))
+register_decomp(aten.all, aten._is_all_true)(_truth(tfl.reduce_all))
 register_decomp(aten.argmax)(_position(tfl.arg_max))
 register_decomp(aten.argmin)(_position(tfl.arg_min))
 

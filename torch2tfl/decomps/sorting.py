@@ -97,6 +97,18 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     return _along(x, dim, keepdim, commonest)
 
 
+def _rank_to_round(q: Tensor, last: Tensor) -> Tensor:
+    """PyTorch multiplies in float64. Where float32 rounds that to a whole or a half, step back to its side."""
+
+    def halves(x: Tensor) -> Pair:
+        high = x * 4097 - (x * 4097 - x)
+        return high, x - high
+
+    rank, (a, b), (c, d) = q * last, halves(q), halves(last)
+    error = a * c - rank + a * d + b * c + b * d  # Dekker's exact product
+    return rank + error.sign() * (rank * 2 == (rank * 2).floor()) / 4
+
+
 def _quantile(skips_nan: bool) -> Callable[..., Tensor]:
     def rule(
         x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
@@ -105,9 +117,10 @@ def _quantile(skips_nan: bool) -> Callable[..., Tensor]:
         rows = x.flatten() if dim is None or not x.ndim else x.movedim(dim, -1)
         if skips_nan:
             order, last = _ranked_numbers(rows)
-            values, rank = rows.gather(-1, order), q.flatten() * last
+            values, last = rows.gather(-1, order), last.float()
         else:
-            values, rank = ranked(rows)[0], q.flatten() * (rows.shape[-1] - 1)
+            values, last = ranked(rows)[0], as_tensor(rows.shape[-1] - 1, torch.float32)
+        rank = q.flatten() * last if interpolation == "linear" else _rank_to_round(q.flatten(), last)
 
         def at(place: Tensor) -> Tensor:
             return values.gather(-1, place.int().expand(*values.shape[:-1], -1))

@@ -140,6 +140,8 @@ def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
 @register_decomp(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default, aten.split.sizes)
 def split_with_sizes(x: Tensor, sizes: Sequence[Size], dim: int = 0) -> list[Tensor]:
     starts = itertools.accumulate(sizes, initial=0)
+    if not static(*sizes):  # they add up, and the clamps of a slice would nest without end
+        return [window(x, axis_of(dim, x.ndim), start, size) for start, size in zip(starts, sizes, strict=False)]
     return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 

@@ -17,15 +17,16 @@ from torch2tfl.decomps import higher_order
 from torch2tfl.decomps.gaps import explain
 from torch2tfl.decomps.tracing import recorded
 from torch2tfl.decomps.tracing.symbols import SYMBOLS, Symbols, symbolic_scalar
-from torch2tfl.decomps.tracing.tensor import Cell, Traced, emit, file_dtype, narrowed, traced, value_of, wrap
+from torch2tfl.decomps.tracing.tensor import Cell, Traced, emit, file_dtype, narrowed, traced, untraced, value_of, wrap
 from torch2tfl.decomps.tracing.tracer import Tracer
 from torch2tfl.errors import ConversionError, Problem, Unsupported
 from torch2tfl.fileformat.metadata import DynamicSize
-from torch2tfl.ir import Builder, Graph, Origin, Value, current_builder
+from torch2tfl.ir import Builder, Constant, Graph, Origin, Value, current_builder
 from torch2tfl.ir.dtypes import dtype_name
 from torch2tfl.ir.sizes import expression, is_symbolic, static
 from torch2tfl.ops import tfl
-from torch2tfl.pytorch import origin_of
+from torch2tfl.ops.size_arithmetic import unmerged
+from torch2tfl.pytorch import model_settings, origin_of
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _NUMBER_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
@@ -81,7 +82,7 @@ class _Walk:
     def run(self) -> Graph:
         token = SYMBOLS.set(self.symbols)
         try:
-            with torch.inference_mode(), Builder() as builder, self.tracer:
+            with model_settings(least=torch.float32), torch.inference_mode(), Builder() as builder, self.tracer:
                 return self._graph(builder)
         except Unsupported as error:
             raise ConversionError(f"the model's inputs, weights or outputs cannot be converted\n{error}") from error
@@ -117,11 +118,12 @@ class _Walk:
         for updated, result in outputs:
             if updated is not None:
                 updated.copy_(result)
-        self.changed = [name for name, x in self.stored.items() if x.cell.memory.writes or name in self.state]
+        written = [name for name, x in self.stored.items() if x.cell.memory.writes or name in self.state]
+        self.changed = [name for name in written if name in self.state or not self._ends_as_it_began(name)]
         for name, x in self.stored.items():
             if x.cell is not cells[name]:
                 raise Unsupported(f"forward changes the shape or strides of {name} in place. Use a view of it instead.")
-            if twin := next((other for other in self.changed if other != name and self._overlap(name, other)), None):
+            if twin := next((other for other in written if other != name and self._overlap(name, other)), None):
                 raise Unsupported(f"forward changes {twin}, which shares memory with {name}. Clone one of the two.")
         finals = [*(x for updated, x in outputs if updated is None), *(self.stored[name] for name in self.state)]
         values = [value_of(narrowed(x)) for x in finals]
@@ -131,6 +133,12 @@ class _Walk:
 
     def _tensor(self, name: str) -> Tensor:
         return (self.program.constants if name in self.program.constants else self.program.state_dict)[name]
+
+    def _ends_as_it_began(self, name: str) -> bool:
+        """Such as a weight that is masked in every call, and is masked already. It stays a constant."""
+        first, last = value_of(self._weight(name)), value_of(self.stored[name])
+        with untraced():
+            return isinstance(first, Constant) and isinstance(last, Constant) and first.tensor().equal(last.tensor())
 
     def _overlap(self, first: str, second: str) -> bool:
         """Whether two stored tensors lie in the same memory without being one tensor, which export would merge."""
@@ -211,8 +219,7 @@ class _Walk:
             if isinstance(node.target, torch._ops.HigherOrderOperator):
                 result = higher_order.lower(node.target, args, lambda module, *xs: self.walk(module, xs, node))
             else:
-                args = self.checker.completed(node, args)
-                result = node.target(*args, **kwargs)  # type: ignore[operator]
+                result = unmerged(self.checker.call(node, args, kwargs))
             return self.checker.check(node, args, result, self.tracer.user_rules)
         except Exception as error:  # go on with a stand-in, so as to report every cause at once
             self.problems.append(origin.problem(explain(error, node.target, self.symbols, self.tracer.user_rules)))

@@ -16,6 +16,12 @@ def define(x: Tensor, *, size: int) -> Tensor:
     return x
 
 
+@op(None, result=lambda node: ((), torch.int32))
+def number(*, size: int) -> Tensor:
+    """A symbolic number as a tensor, for the serializer to compute as it does an operator's sizes."""
+    return torch.tensor(size, dtype=torch.int32)
+
+
 @op(
     Code.SHAPE,
     result=lambda node: ((node.x.ndim,), torch.int32),

@@ -6,3 +6,4 @@
 from torch2tfl.pytorch.half_weights import HALVES, HalfWeights, KeepingHalfWeights
 from torch2tfl.pytorch.locations import locate, origin_of
 from torch2tfl.pytorch.module_state import Snapshot, in_eval_mode, replace_tensors
+from torch2tfl.pytorch.settings import model_settings, plain_settings

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -29,7 +29,23 @@ def export_patches() -> Iterator[None]:
         stack.enter_context(mock.patch.object(torch.backends.opt_einsum, "is_available", lambda: False))
         # A distribution checks its arguments with a Python `if` on their values.
         stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
+        for kind in (torch.SymInt, torch.SymFloat):
+            for name in ("__floordiv__", "__rfloordiv__"):
+                stack.enter_context(mock.patch.object(kind, name, _floor_division(getattr(kind, name), "rf" in name)))
         yield
+
+
+def _floor_division(original: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
+    """Export takes `24 // 0.1` for floor(24 / 0.1), which is 240. Python starts from the remainder, and gets 239."""
+
+    def divide(self: Any, other: Any) -> Any:
+        a, b = (other, self) if reflected else (self, other)
+        if not isinstance(b, float | torch.SymFloat) or (isinstance(b, float) and (b * 1024).is_integer()):
+            return original(self, other)
+        a = torch.sym_float(a)
+        return torch.sym_float(round((a - a % b) / b))
+
+    return divide
 
 
 def _recurrent_shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]:

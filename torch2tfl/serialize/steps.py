@@ -74,6 +74,10 @@ def steps_of(graph: Graph) -> list[Step]:
 
 
 def _step(node: Node) -> Step:
+    if node.op is tfl.number:
+        copy = Node(tfl.reshape, [_tensor(node.size)], {"shape": []}, node.origin)
+        copy.outputs = node.outputs
+        return _step(copy)
     return Step(node, list(map(_tensor, node.op.operands_in_file(node))))
 
 
@@ -81,7 +85,7 @@ def _tensor(operand: Value | Size | list[Size] | None) -> Value | None:
     if operand is None or isinstance(operand, Value):
         return operand
     if not isinstance(operand, list):
-        return constant(operand, torch.int32) if static(operand) else scalar(operand, torch.int32, torch.int32)
+        return constant(operand, torch.int32) if static(operand) else scalar(operand, torch.int32, for_kernel=True)
     nested = bool(operand) and isinstance(operand[0], list)
     sizes = list(itertools.chain(*operand)) if nested else operand
     if static(*sizes):

@@ -20,9 +20,10 @@ from torch2tfl.decomps.tracing.tensor import Traced, narrow_dtype, traced
 from torch2tfl.decomps.tracing.tracer import traits
 from torch2tfl.errors import Unsupported
 from torch2tfl.ir.dtypes import dtype_name
-from torch2tfl.ir.sizes import expression, is_symbolic, simplified
+from torch2tfl.ir.sizes import ceil_div, expression, is_symbolic, simplified, static
 
 aten = torch.ops.aten
+_SPLITS = (aten.chunk.default, aten.split.Tensor, aten.unsafe_split.Tensor)
 _DROPOUTS = [op.default for op in (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)]
 
 
@@ -59,7 +60,17 @@ class Checker:
         shared = [self._share_as_eager(node, args, x, i) for i, x in enumerate(_listed(result))]
         return shared[0] if isinstance(like, Tensor) else shared
 
-    def completed(self, node: fx.Node, args: Any) -> Any:
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """The node's own call, unless it splits a dynamic axis: export knows into how many parts, and guards that."""
+        if node.target in _SPLITS:
+            x, amount, dim = (*args, kwargs.get("dim", 0))[:3]
+            if not static(x.shape[dim], amount):
+                length = ceil_div(x.shape[dim], amount) if node.target is aten.chunk.default else amount
+                others = len(node.meta["val"]) - 1
+                return x.split_with_sizes([*[length] * others, x.shape[dim] - length * others], dim)
+        return node.target(*self._completed(node, args), **kwargs)  # type: ignore[operator]
+
+    def _completed(self, node: fx.Node, args: Any) -> Any:
         """The arguments, with what depends on the strides or the precision that only export's tensors have."""
         if node.target in (aten.as_strided.default, aten.as_strided_.default, aten.as_strided_copy.default):
             return self._on_storage(node, args)
