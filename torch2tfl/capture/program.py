@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from torch2tfl.capture import diagnosis, dynamic_shapes
+from torch2tfl.capture import diagnosis, dynamic_shapes, python_state
 from torch2tfl.capture.dynamic_shapes import Request, Slot
 from torch2tfl.capture.exportable import Arguments, Exportable, name_of, parameter_names
 from torch2tfl.capture.size_limits import SizeLimits
@@ -104,13 +104,10 @@ def _export(module: nn.Module, example: Arguments, asked: Mapping[Slot, Request]
     for i, tensor in enumerate(leaf for leaf in pytrees.flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)):
         shapes[tensor] = {axis: Dim.AUTO for position, axis in lengths if position == i}
     try:
-        program, assigned = export.export(module, args, kwargs, shapes if lengths else None)
+        program, changed = export.export(module, args, kwargs, shapes if lengths else None)
     except Exception as error:
         raise _ExportFailed(str(error)) from error
-    notices = [
-        f"forward assigns self.{name}, which the file does not keep between calls. If it is state, make it a buffer."
-        for name in assigned
-    ]
+    notices = python_state.check(module, example, changed)
     return _describe(module, program, {slot: asked[slot] for slot in lengths}, notices)
 
 

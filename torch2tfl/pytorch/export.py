@@ -6,7 +6,6 @@ import functools
 import inspect
 import io
 import logging
-import re
 import sys
 import traceback
 import warnings
@@ -24,6 +23,8 @@ from torch.fx.experimental.symbolic_shapes import DimConstraints, ShapeEnv, Shap
 
 from torch2tfl.errors import Problem
 from torch2tfl.pytorch.export_patches import export_patches
+from torch2tfl.pytorch.forward_monitor import monitored
+from torch2tfl.pytorch.holders import Holder
 from torch2tfl.pytorch.locations import in_model_code, locate
 from torch2tfl.pytorch.module_state import in_eval_mode
 
@@ -41,22 +42,20 @@ class _Origin:
 
 def export(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
-) -> tuple[ExportedProgram, list[str]]:
-    """The program, and the tensor attributes that `forward` assigned although they are not buffers."""
+) -> tuple[ExportedProgram, list[Holder]]:
+    """The program, and the Python state that `forward` changed."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(in_eval_mode(module))
         stack.enter_context(export_patches())
-        caught = stack.enter_context(_quiet())
+        stack.enter_context(_quiet())
+        changed = stack.enter_context(monitored(module))
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))
             # The solver only words export's suggested fixes, and fails on some guards after the graph is complete.
             stack.enter_context(mock.patch.object(DimConstraints, "solve", lambda _: None))
             _spell_out_keywords(module, kwargs)
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    messages = [str(warning.message) for warning in caught if "assigned during export" in str(warning.message)]
-    assigned = re.findall(r"self\.([\w.]+)", " ".join(messages))
-    # Recurrent layers and weight normalisation derive these from parameters on each call.
-    return program, sorted({name for name in assigned if not name.endswith(("_flat_weights", "weight"))})
+    return program, changed
 
 
 def guards_of(program: ExportedProgram) -> dict[str, Problem]:
@@ -126,14 +125,14 @@ def _spell_out_keywords(module: torch.nn.Module, kwargs: dict[str, Any]) -> None
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[list[warnings.WarningMessage]]:
+def _quiet() -> Iterator[None]:
     """Export logs, warns and prints partial graphs on its way to an exception that says the same."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("always")
-            yield caught
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
     finally:
         logging.disable(level)
 

@@ -16,7 +16,7 @@ from torch2tfl.ir import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n {4}(.*))?')
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
-_PLUMBING = {"torch", "torch2tfl", "sympy", "numpy", "typing_extensions"}
+PLUMBING = {"torch", "torch2tfl", "sympy", "numpy", "typing_extensions"}
 
 
 def _operator_name(target: object) -> str:
@@ -60,7 +60,7 @@ def _is_users(frame: FrameType) -> bool:
     if package in sys.stdlib_module_names:  # a user's code.py or test.py has such a name too
         return not frame.f_code.co_filename.startswith((sys.base_prefix, "<frozen"))
     generated = not package or frame.f_code.co_filename.startswith("<eval_with_key>")
-    return package not in _PLUMBING and not generated
+    return package not in PLUMBING and not generated
 
 
 def _is_layer(frame: FrameType) -> bool:

@@ -1,39 +1,44 @@
 """Running the caller's module without leaving a trace on it."""
 
-import collections
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
+from torch2tfl.ir.sizes import is_symbolic
+from torch2tfl.pytorch.holders import Holder, Items, Owner, Slots, holders_of, leaves_of
+from torch2tfl.pytorch.settings import model_settings
 
 
 class Snapshot:
-    """Which object every attribute of every submodule is bound to. No tensor is copied."""
+    """What is in every place where `forward` can keep something. No tensor is copied."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._saved = [(container, copy.copy(container)) for container in _containers(module)]
+        self.contents = {holder: holder.read() for holder in holders_of(module)}
+
+    def changed(self) -> list[Holder]:
+        """A library's own variables count only once they hold something of a trace's."""
+        changed = (holder for holder, contents in self.contents.items() if not holder.holds(contents))
+        return [one for one in changed if one.owner != Owner.LIBRARY or any(map(_is_fake, leaves_of(one.read())))]
 
     def restore(self) -> None:
-        for container, contents in self._saved:
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(contents)
+        for holder in self.changed():
+            holder.write(self.contents[holder])
 
 
 @contextlib.contextmanager
 def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
-    """Inside, the module is in eval mode. Afterwards it, and PyTorch's random state, are as they were."""
+    """Inside, the module is in eval mode. Afterwards it, its caches and the random generators are as they were."""
     snapshot = Snapshot(module)
     fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
-        for submodule in module.modules():
-            submodule.training = False  # `eval()` may be overridden to edit weights, and raises on an exported module
         # The fused transformer layers are not what export captures: they zero the padded positions.
         torch.backends.mha.set_fastpath_enabled(False)
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
+        with model_settings(), torch.random.fork_rng(devices=[]), torch.no_grad():
+            _evaluate(module, snapshot)
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
@@ -43,18 +48,68 @@ def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
 def replace_tensors(module: torch.nn.Module, make: Callable[[torch.Tensor], torch.Tensor], parameters: bool) -> None:
     """Bind the module's tensors to `make(tensor)`, keeping tied ones tied. A `Snapshot` undoes it."""
     made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    for container in _containers(module):
-        if not isinstance(container, dict | list):
-            continue
-        for key, old in list(container.items() if isinstance(container, dict) else enumerate(container)):
-            is_parameter = isinstance(old, torch.nn.Parameter)
-            if isinstance(old, torch.Tensor) and (parameters or not is_parameter):
-                if id(old) not in made:
-                    new = make(old.detach())
-                    made[id(old)] = old, torch.nn.Parameter(new, requires_grad=False) if is_parameter else new
-                container[key] = made[id(old)][1]
+
+    def replaced(old: Any) -> Any:
+        is_parameter = isinstance(old, torch.nn.Parameter)
+        if not isinstance(old, torch.Tensor) or (is_parameter and not parameters):
+            return old
+        if id(old) not in made:
+            new = make(old.detach())
+            made[id(old)] = old, torch.nn.Parameter(new, requires_grad=False) if is_parameter else new
+        return made[id(old)][1]
+
+    for holder in holders_of(module):
+        if holder.owner == Owner.MODULE and isinstance(holder, Slots | Items) and (old := holder.read()):
+            new: Any = {key: replaced(x) for key, x in old.items()} if isinstance(old, dict) else [*map(replaced, old)]
+            if not holder.holds(new):
+                holder.write(new)
 
 
-def _containers(module: torch.nn.Module) -> list[Any]:
-    found = (item for submodule in module.modules() for item in (vars(submodule), *vars(submodule).values()))
-    return list({id(item): item for item in found if type(item) in _CONTAINERS}.values())
+def _is_fake(x: Any) -> bool:
+    return isinstance(x, FakeTensor) or is_symbolic(x)
+
+
+class _Written(BaseException):
+    """Not an Exception, so that the model's own code does not catch it."""
+
+
+class _ReadOnly(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func._schema.is_mutable:
+            raise _Written
+        return func(*args, **(kwargs or {}))
+
+
+def _evaluate(module: torch.nn.Module, snapshot: Snapshot) -> None:
+    """An override of `train` or `eval` may edit weights, as LoRA's merging does. Only then are they copied."""
+    overriding = [one for one in module.modules() if _overrides(one)]
+    if overriding and any(one.training for one in module.modules()):
+        try:
+            replace_tensors(module, lambda x: x, parameters=True)  # an assignment to `.data` rebinds only these
+            with _ReadOnly():
+                _call_eval(module)
+        except _Written:
+            snapshot.restore()
+            replace_tensors(module, torch.clone, parameters=True)
+            _call_eval(module)
+        unreached = [module] if module.training else [one for one in overriding if one.training]
+    else:
+        unreached = [module]
+    for submodule in (submodule for one in unreached for submodule in one.modules()):
+        submodule.training = False
+
+
+def _overrides(module: torch.nn.Module) -> bool:
+    methods = ((getattr(module, name), getattr(torch.nn.Module, name)) for name in ("train", "eval"))
+    return any(getattr(own, "__func__", None) is not usual for own, usual in methods)
+
+
+def _call_eval(module: torch.nn.Module) -> None:
+    for submodule in module.modules():
+        if isinstance(submodule, torch.fx.GraphModule):  # an exported one's only raises
+            vars(submodule).pop("train", None)
+            vars(submodule).pop("eval", None)
+    try:
+        module.eval()
+    except (TypeError, AttributeError):  # `train` is a training loop, which wanted other arguments
+        module.training = True

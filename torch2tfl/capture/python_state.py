@@ -1,0 +1,234 @@
+"""Whether the Python state that `forward` changes matters to later calls. A file repeats the first call's way for ever.
+
+The model is called eagerly, once with its Python state put back, as the file has it, and again with the state that
+earlier calls leave. What still changes after the first call is also aged, since a counter or a queue may show only
+after thousands of calls.
+"""
+
+import collections
+import enum
+import itertools
+import warnings
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch2tfl.capture.exportable import Arguments, name_of
+from torch2tfl.capture.watched_numbers import watched
+from torch2tfl.errors import ConversionError, Problem
+from torch2tfl.pytorch import Snapshot, in_eval_mode, pytrees, replace_tensors
+from torch2tfl.pytorch.holders import Draws, Holder, Owner, Slots, leaves_of
+
+AGES = (1_009, 1_000_003)  # in calls. They are prime, so that a counter's remainders change too.
+MOST_AGES = 12  # with those at which a counter meets a number that it is compared with
+LONGEST_QUEUE, MOST_ELEMENTS = 4096, 2**24  # how far a growing list is drawn out
+NAMES_TRIED = 16
+
+_SEQUENCES = (list, tuple, collections.deque)
+_HINT = """\
+A file keeps no Python state, so each of its calls would be the first. Keep this in a buffer (register_buffer) of a
+fixed shape, and choose with torch.where; or pass it in and return it. If it only sets the model up, call the model
+once before converting it."""
+
+
+def check(module: nn.Module, example: Arguments, changed: list[Holder]) -> list[str]:
+    """Refuses state that matters, and returns notices. `changed` is what `forward` changed while it was traced."""
+    drawn = dict.fromkeys(holder.name for holder in changed if isinstance(holder, Draws))
+    fixed = "Whatever depends on that draw is fixed in the file. To draw anew in each call, use torch.rand."
+    notices = [f"forward draws from {name}. {fixed}" for name in drawn]
+    if not any(holder.owner != Owner.LIBRARY and not isinstance(holder, Draws) for holder in changed):
+        return notices
+    with in_eval_mode(module), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+        warnings.simplefilter("ignore")
+        replace_tensors(module, torch.clone, parameters=True)
+        names = _Experiment(module).culprits(example)
+    if names is None:
+        unknown = "forward changes Python state, which the file does not keep. Whether that matters could not be tried."
+        return [*notices, unknown]
+    if names:
+        listed = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+        raise ConversionError(f"{name_of(module)} changes {listed}, and later calls depend on it", [Problem("", _HINT)])
+    return notices
+
+
+class _State:
+    """The module's Python state at one moment. `values` has each variable by name, apart from later changes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.snapshot = Snapshot(module)
+        self.places: dict[str, tuple[Slots, Any]] = {}
+        self.values: dict[str, Any] = {}
+        for holder, contents in self.snapshot.contents.items():
+            if isinstance(holder, Slots) and holder.owner != Owner.LIBRARY:
+                for key, value in contents.items():
+                    name = holder.name_of(key)
+                    self.places[name], self.values[name] = (holder, key), _copied(value)
+
+    def differences(self, other: "_State") -> list[str]:
+        return [name for name, x in self.values.items() if name not in other.values or not _same(x, other.values[name])]
+
+    def restore(self, changes: dict[str, Any]) -> None:
+        self.snapshot.restore()
+        for name, value in changes.items():
+            holder, key = self.places[name]
+            holder.write(holder.read() | {key: value})
+
+
+class _Experiment:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._generators = {one: x for one, x in Snapshot(module).contents.items() if isinstance(one, Draws)}
+        self._buffers = [
+            (one, name) for one in module.modules() for name, _ in one.named_buffers("", False, remove_duplicate=False)
+        ]
+
+    def culprits(self, example: Arguments) -> list[str] | None:
+        """The variables that change the results of later calls, or None if that cannot be told."""
+        start = _State(self._module)
+        for earlier, self._inputs in ((_varied(example, 0), _varied(example, 1)), (example, example)):
+            start.restore({})
+            if self._call(earlier) is not None:
+                break
+        else:
+            return None
+        first = _State(self._module)
+        if not (changed := first.differences(start)) and not start.differences(first):
+            return []
+        # The file does keep buffers, and tensors that are changed in place. So all trials start from these.
+        self._kept = [(one, name, one._buffers.get(name)) for one, name in self._buffers]
+        if (expected := self._try(start, {})) is None:
+            return None
+
+        def upsets(state: _State, changes: dict[str, Any]) -> bool:
+            return (result := self._try(state, changes)) is not None and not _same(result, expected)
+
+        if not _same(result := self._try(first, {}), expected):
+            if not _same(self._try(start, {}), expected):  # it differs from call to call for some other reason
+                return None
+            undone = {name: start.values.get(name) for name in changed[:NAMES_TRIED]}
+            found = [name for name, x in undone.items() if not _same(self._try(first, {name: _copied(x)}), result)]
+            return found or changed or start.differences(first)
+        second = _State(self._module)
+        moving = [name for name in second.differences(first) if not _is_written_in_place(start, first, name)]
+        moving = [name for name in moving if not _is_kept(second.places[name], self._kept)]
+        pairs = {name: (first.values.get(name), second.values[name]) for name in moving}
+        counts = any(map(_is_number, leaves_of([new for _, new in pairs.values()])))
+        ages = [0, *AGES] if counts else [0] if moving else []
+        for calls in itertools.islice(ages, MOST_AGES):  # it grows on the way
+            turns: list[int] = []
+            if upsets(second, {name: _aged(*pair, calls, turns) for name, pair in pairs.items()}):
+                alone = ({name: _aged(*pairs[name], calls, [])} for name in moving[:NAMES_TRIED])
+                return [name for change in alone if upsets(second, change) for name in change] or moving
+            ages += [age for age in dict.fromkeys(calls + turn for turn in turns) if age not in ages]
+        return []
+
+    def _try(self, state: _State, changes: dict[str, Any]) -> list[Any] | None:
+        state.restore(changes)
+        for owner, name, tensor in self._kept:
+            owner._buffers[name] = tensor
+        replace_tensors(self._module, torch.clone, parameters=False)
+        return self._call(self._inputs)
+
+    def _call(self, arguments: Arguments) -> list[Any] | None:
+        """The results, or None if the model raises. All calls get the same random draws."""
+        args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), arguments)
+        for generator, state in self._generators.items():
+            generator.write(state)
+        torch.default_generator.manual_seed(0)
+        try:
+            return tree_map_only(Tensor, torch.clone, tree_leaves(self._module(*args, **kwargs)))
+        except Exception:  # it is the model's own, about inputs or a state that we made up
+            return None
+
+
+def _is_written_in_place(start: _State, first: _State, name: str) -> bool:
+    """Whether the variable holds the same tensors after a call as before, whatever is in them."""
+    old, new = (list(leaves_of(state.values.get(name))) for state in (start, first))
+    same = len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
+    return same and any(isinstance(x, Tensor) for x in new)
+
+
+def _is_kept(place: tuple[Slots, Any], kept: list[tuple[nn.Module, str, Any]]) -> bool:
+    return any(place[0].thing is owner._buffers and place[1] == name for owner, name, _ in kept)
+
+
+def _varied(example: Arguments, seed: int) -> Arguments:
+    """Other inputs of the example's kind, as one of zeros would hide what a call leaves behind."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def varied(x: Any) -> Any:
+        if not isinstance(x, Tensor) or not x.numel():
+            return x
+        noise = torch.rand(x.shape, generator=generator, dtype=torch.float32)
+        if x.is_floating_point() or x.is_complex():
+            return (x + noise * (x.abs().nan_to_num(0, 0).max().item() or 1)).to(x.dtype)
+        low, high = int(x.long().min()), int(x.long().max())
+        return (low + noise * (max(high, 1) + 1 - low)).floor().to(x.dtype)
+
+    leaves, spec = pytrees.flatten(example)
+    return pytrees.unflatten(list(map(varied, leaves)), spec)
+
+
+def _copied(value: Any) -> Any:
+    if type(value) in _SEQUENCES:
+        return _like(value, list(map(_copied, value)))
+    return value.copy() if type(value) is set else value
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    if isinstance(sequence, collections.deque):
+        return collections.deque(items, sequence.maxlen)
+    return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Dicts and helper objects count as the same, as each of their entries is a variable of its own."""
+    if a is b:
+        return True
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        if (a.shape, a.dtype, a.layout) != (b.shape, b.dtype, b.layout):
+            return False
+        if a.layout != torch.strided or a.is_quantized or a.is_meta or not a.numel() or torch.equal(a, b):
+            return True
+        return a.is_floating_point() and torch.allclose(a, b, 1e-5, 1e-6 * a.abs().nan_to_num(0, 0).max().item(), True)
+    if isinstance(a, _SEQUENCES) and isinstance(b, _SEQUENCES):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.array_equal(a, b)
+    if isinstance(a, Real | str | bytes | set | enum.Enum) and isinstance(b, Real | str | bytes | set | enum.Enum):
+        return bool(a == b or (a != a and b != b))
+    return type(a) is type(b)
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, Real) and not isinstance(x, bool)
+
+
+def _aged(old: Any, new: Any, calls: int, turns: list[int]) -> Any:
+    """A number counts on for so many calls, a tensor gets other values, and what has grown grows much more."""
+    if isinstance(new, Tensor) and new.layout == torch.strided and not new.is_quantized:
+        if not new.is_floating_point():
+            return ~new if new.dtype == torch.bool else new + 1
+        return new + torch.rand_like(new) + 1
+    if _is_number(new):
+        step = new - old if _is_number(old) else 0
+        return watched(new + step * calls, step, turns)
+    if type(new) is dict:
+        return {key: _aged(old.get(key) if type(old) is dict else None, x, calls, turns) for key, x in new.items()}
+    if type(new) not in _SEQUENCES and not hasattr(new, "_make"):
+        return new
+    olds = list(old) if isinstance(old, _SEQUENCES) else []
+    items = [
+        _aged(a, b, calls, turns) for a, b in zip(itertools.chain(olds, itertools.repeat(None)), new, strict=False)
+    ]
+    for a, b, item in zip(olds, new, list(items), strict=False):
+        if isinstance(b, Tensor) and not isinstance(a, Tensor):  # a ring, whose other blanks will be filled too
+            items = [item if x is a else aged for x, aged in zip(new, items, strict=True)]
+    if added := items[len(olds) :] if olds else []:
+        elements = sum(x.numel() if isinstance(x, Tensor) else 1 for x in leaves_of(added))
+        items += added * min(LONGEST_QUEUE, MOST_ELEMENTS // max(elements, 1))
+    return _like(new, items)

@@ -1,0 +1,100 @@
+"""What `forward` does during export that export itself misses: Python state, caught errors, and a tensor's `.data`."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from torch2tfl.pytorch.holders import Holder, Variables, leaves_of
+from torch2tfl.pytorch.locations import in_model_code
+from torch2tfl.pytorch.module_state import Snapshot
+
+_NO_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+_RECURRENT = ("_flat_weights", "_flat_weight_refs")
+_DATA: Any = vars(torch._C.TensorBase)["data"]
+
+
+@contextlib.contextmanager
+def monitored(module: torch.nn.Module) -> Iterator[list[Holder]]:
+    """Yields a list that gets the Python state that the module's call changes. It needs `in_eval_mode` round it.
+
+    If the model catches an error that only a tracer raises, the trace goes a way that eager PyTorch does not. That
+    error is raised again at the end.
+    """
+    monitor, make = _Monitor(), ShapeEnv._make_data_dependent_error
+
+    def noted(*args: Any, **kwargs: Any) -> Exception:
+        monitor.errors.append(make(*args, **kwargs))
+        return monitor.errors[-1]
+
+    # Hooks, because export swaps the module's tensors before the call, and tidies its attributes after.
+    module.register_forward_pre_hook(monitor.begin, prepend=True)
+    module.register_forward_hook(monitor.end, always_call=True)
+    with mock.patch.object(ShapeEnv, "_make_data_dependent_error", noted):
+        yield monitor.changed
+    for error in monitor.errors:
+        if error.__traceback__ and in_model_code(error.__traceback__.tb_frame):  # the frame that caught it
+            raise error
+
+
+class _Monitor(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.changed: list[Holder] = []
+        self.errors: list[Exception] = []
+        self._rebound: dict[int, tuple[Tensor, Tensor]] = {}  # a tensor, and what was assigned to its `.data`
+        self._depth = 0  # a module may call itself
+
+    def begin(self, module: torch.nn.Module, args: Any) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._before = Snapshot(module)
+            self.__enter__()
+
+    def end(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
+        self._depth -= 1
+        if self._depth:
+            return None
+        self.__exit__(None, None, None)
+        before = self._before.contents
+        self.changed += [holder for holder in self._before.changed() if not _is_derived(holder, before[holder])]
+        if not self._rebound:
+            return None
+        result = tree_map_only(Tensor, lambda x: self._present(x).clone(), result)
+        held = set(map(id, leaves_of(list(before.values()))))
+        lasting = [(x, data.clone()) for x, data in self._rebound.values() if id(x) in held]
+        for x, data in lasting:
+            x.detach().copy_(data.view(x.shape))
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _DATA.__set__:
+            self._rebound[id(args[0])] = args[0], self._present(args[1]).detach()
+            return None
+        if self._rebound:
+            args, kwargs = tree_map_only(Tensor, self._present, (args, kwargs))
+        try:
+            return args[0].detach() if func == _DATA.__get__ else func(*args, **(kwargs or {}))
+        except Exception as error:
+            if isinstance(error, _NO_VALUES) or re.search(r"\.numpy\(\)|data pointer|data-dependent", str(error)):
+                self.errors.append(error)
+            raise
+
+    def _present(self, x: Tensor) -> Tensor:
+        return self._rebound.get(id(x), (x, x))[1]
+
+
+def _is_derived(holder: Holder, before: Any) -> bool:
+    """PyTorch's recurrent layers, weight normalisation and pruning work these out from parameters on each call."""
+    if not isinstance(holder, Variables) or "_parameters" not in before:
+        return holder.name.endswith(_RECURRENT)
+    derived = {*_RECURRENT, *(re.sub("_(v|orig)$", "", name) for name in before["_parameters"])}
+    return holder.holds(before | {key: value for key, value in holder.read().items() if key in derived})
