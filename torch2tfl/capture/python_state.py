@@ -42,7 +42,7 @@ def check(module: nn.Module, example: Arguments, changed: list[Holder]) -> list[
     notices = [f"forward draws from {name}. {fixed}" for name in drawn]
     if not any(holder.owner != Owner.LIBRARY and not isinstance(holder, Draws) for holder in changed):
         return notices
-    with in_eval_mode(module), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+    with in_eval_mode(module, Owner.USER), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")
         replace_tensors(module, torch.clone, parameters=True)
         names = _Experiment(module).culprits(example)
@@ -59,7 +59,7 @@ class _State:
     """The module's Python state at one moment. `values` has each variable by name, apart from later changes."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.snapshot = Snapshot(module)
+        self.snapshot = Snapshot(module, Owner.USER)
         self.places: dict[str, tuple[Slots, Any]] = {}
         self.values: dict[str, Any] = {}
         for holder, contents in self.snapshot.contents.items():

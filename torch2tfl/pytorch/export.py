@@ -24,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import DimConstraints, ShapeEnv, Shap
 from torch2tfl.errors import Problem
 from torch2tfl.pytorch.export_patches import export_patches
 from torch2tfl.pytorch.forward_monitor import monitored
-from torch2tfl.pytorch.holders import Holder
+from torch2tfl.pytorch.holders import Holder, Owner
 from torch2tfl.pytorch.locations import in_model_code, locate
 from torch2tfl.pytorch.module_state import in_eval_mode
 
@@ -45,7 +45,7 @@ def export(
 ) -> tuple[ExportedProgram, list[Holder]]:
     """The program, and the Python state that `forward` changed."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(in_eval_mode(module))
+        stack.enter_context(in_eval_mode(module, Owner.USER))
         stack.enter_context(export_patches())
         stack.enter_context(_quiet())
         changed = stack.enter_context(monitored(module))

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from torch2tfl.pytorch.holders import Holder, Variables, leaves_of
+from torch2tfl.pytorch.holders import Holder, Owner, Variables, leaves_of
 from torch2tfl.pytorch.locations import in_model_code
 from torch2tfl.pytorch.module_state import Snapshot
 
@@ -56,7 +56,7 @@ class _Monitor(TorchFunctionMode):
     def begin(self, module: torch.nn.Module, args: Any) -> None:
         self._depth += 1
         if self._depth == 1:
-            self._before = Snapshot(module)
+            self._before = Snapshot(module, Owner.USER)
             self.__enter__()
 
     def end(self, module: torch.nn.Module, args: Any, result: Any) -> Any:

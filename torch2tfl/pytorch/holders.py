@@ -208,7 +208,7 @@ def holders_of(module: torch.nn.Module) -> list[Holder]:
 
 class _Search:
     def __init__(self, module: torch.nn.Module) -> None:
-        self.found: list[Holder] = [Draws(random, "random", Owner.USER), Draws(np.random, "numpy.random", Owner.USER)]
+        self.found: list[Holder] = [Draws(one, one.__name__, Owner.MODULE) for one in (random, np.random)]
         self._names = set(_ENTRIES.split())
         self._waiting: dict[str, list[tuple[Any, str, Owner]]] = {}  # by the name that no code has mentioned yet
         self._queue = collections.deque(

@@ -14,15 +14,19 @@ from torch2tfl.pytorch.settings import model_settings
 
 
 class Snapshot:
-    """What is in every place where `forward` can keep something. No tensor is copied."""
+    """What is in every place where `forward` can keep something. No tensor is copied.
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    Places beyond `reach` count only once they hold something of a trace's. Ordinary calls may leave what they like in a
+    global, such as a log.
+    """
+
+    def __init__(self, module: torch.nn.Module, reach: Owner = Owner.MODULE) -> None:
+        self._reach = reach
         self.contents = {holder: holder.read() for holder in holders_of(module)}
 
     def changed(self) -> list[Holder]:
-        """A library's own variables count only once they hold something of a trace's."""
         changed = (holder for holder, contents in self.contents.items() if not holder.holds(contents))
-        return [one for one in changed if one.owner != Owner.LIBRARY or any(map(_is_fake, leaves_of(one.read())))]
+        return [one for one in changed if one.owner <= self._reach or any(map(_is_fake, leaves_of(one.read())))]
 
     def restore(self) -> None:
         for holder in self.changed():
@@ -30,9 +34,9 @@ class Snapshot:
 
 
 @contextlib.contextmanager
-def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
-    """Inside, the module is in eval mode. Afterwards it, its caches and the random generators are as they were."""
-    snapshot = Snapshot(module)
+def in_eval_mode(module: torch.nn.Module, reach: Owner = Owner.MODULE) -> Iterator[None]:
+    """Inside, the module is in eval mode. Afterwards it and the random generators are as they were: see `Snapshot`."""
+    snapshot = Snapshot(module, reach)
     fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         # The fused transformer layers are not what export captures: they zero the padded positions.
