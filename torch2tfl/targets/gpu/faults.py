@@ -164,6 +164,8 @@ def _layer(operator: Operator) -> str | None:
     groups = _last(x) // depth if name == "CONV_2D" and depth else 1
     if groups > 1 and (depth % LANES or _last(result) // groups % LANES or not is_fixed(weights)):
         return f"It is wrong for groups without constant weights and multiples of {LANES} channels."
+    if name == "DEPTHWISE_CONV_2D" and taps == 1 and 1 < _last(x) < _last(result):
+        return "It reads the wrong channels where filters of one tap share one. Repeat the channels first."
     pointwise = name == "CONV_2D" and weights.quantized and taps == 1
     if pointwise and (groups > 1 or x.shape[:3] != result.shape[:3]):
         return "It ignores the groups and the stride of a quantized filter of one tap."

@@ -90,9 +90,10 @@ def with_groups_merged(filter: Constant, groups: int, merged: int) -> Constant:
 
 @RULES.rule(tfl.depthwise_conv_2d)
 def one_filter_for_each_channel(node: Node) -> Value | None:
-    """Filters that are no constant cannot share a channel."""
+    """Filters cannot share a channel if they are no constant, and read the wrong one if they have a single tap."""
     channels, out = node.x.shape[3], node.out.shape[3]
-    if isinstance(node.filter, Constant) or not static(channels, out) or channels == out:
+    shareable = isinstance(node.filter, Constant) and node.filter.shape[1:3] != (1, 1)
+    if shareable or not static(channels, out) or channels == out:
         return None
     return node.again(x=tfl.gather(node.x, Constant.of((torch.arange(out) // (out // channels)).int()), axis=3))
 
