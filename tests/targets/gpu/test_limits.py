@@ -75,6 +75,7 @@ WRONG = {
     "quotient into a product": (lambda x: tfl.fully_connected(tfl.div(1.0, x), fixed(2, 5)), IMAGE),
     "quotient into a sum": (lambda x: tfl.sum(tfl.div(1.0, x), axes=[3]), IMAGE),
     "odd groups": (lambda x: tfl.conv_2d(x, fixed(4, 1, 1, 3), fixed(4), **STEPS), randn(1, 2, 2, 6)),
+    "shared channel": (lambda x: tfl.depthwise_conv_2d(x, fixed(1, 1, 1, 10), fixed(10), **STEPS), IMAGE),
     "transposed convolution": (
         lambda x: tfl.transpose_conv(x, fixed(2, 3, 3, 5), fixed(2), size=[6, 8], stride=[2, 2], padding="SAME"),
         IMAGE,
@@ -99,6 +100,8 @@ RIGHT = {
     "constant row": (lambda x: tfl.add(x, fixed(5)), MATRIX),
     "widest layer": (lambda x: tfl.fully_connected(x, fixed(32768, 4)), randn(9, 4)),
     "wide layer on few rows": (lambda x: tfl.fully_connected(x, fixed(32772, 4)), randn(8, 4)),
+    "wider filters": (lambda x: tfl.depthwise_conv_2d(x, fixed(1, 1, 2, 10), fixed(10), **STEPS), IMAGE),
+    "one channel": (lambda x: tfl.depthwise_conv_2d(x, fixed(1, 1, 1, 10), fixed(10), **STEPS), IMAGE[..., :1]),
     "flags": (lambda x, y: tfl.batch_matmul(x, y, adj_y=True), IMAGE, -IMAGE),
     "masked end": (lambda x: tfl.softmax(tfl.add(x, Constant.of((torch.arange(5) < 2).log()))), IMAGE),
     "padded maximum": (lambda x: pooled(tfl.max_pool_2d, padded(x, -torch.inf, [0, 1, 1, 0])), IMAGE),
@@ -135,6 +138,21 @@ def test_their_neighbours_are_not(name):
 @pytest.mark.parametrize(("name", "words"), [("flags", "transposed"), ("logic", "int32")])
 def test_the_classic_delegate_is_stricter(name, words):
     assert words in next(iter(CLASSIC.rejections(read(written(*RIGHT[name])[0])))).reason
+
+
+@pytest.mark.parametrize(
+    ("words", "case"),
+    [
+        ("without axes", (lambda x: tfl.sum(x, axes=[0, 1], keep_dims=False), MATRIX)),
+        ("two axes", (tfl.select, MATRIX > 0, MATRIX, -MATRIX)),
+        ("whole delegate", (lambda i: tfl.gather(fixed(3, 5), i, axis=0), INTEGERS[0, 0, 0])),
+        ("constant condition", (lambda x, y: tfl.select(Constant.of(IMAGE > 0), x, y), IMAGE, -IMAGE)),
+        ("masks as floats", (lambda mask: tfl.tanh(tfl.cast(mask, dtype=torch.float32)), IMAGE > 0)),
+    ],
+)
+def test_what_else_the_classic_delegate_s_source_rules_out(words, case):
+    (finding,) = CLASSIC.rejections(read(written(*case)[0]))
+    assert words in finding.reason
 
 
 def test_odd_operators_get_a_verdict():

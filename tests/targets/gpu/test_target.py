@@ -10,6 +10,7 @@ import torch2tfl
 from support import accelerator, random_graphs
 from support.gpu_files import answer, assert_close, assert_whole, convert, module_of
 from support.made_files import read
+from support.random_layers import random_layer
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.targets.gpu import unrolling
 from torch2tfl.targets.gpu.limits import ACCELERATOR, CLASSIC
@@ -115,6 +116,8 @@ CASES = {
         lambda x: x.masked_fill(x < 0, -torch.inf).softmax(1).nan_to_num(0, 0, 0),
         torch.arange(-17.0, 3).view(2, 10),
     ),
+    "one tap on a shared channel": (nn.Conv2d(8, 16, 1, groups=8), randn(1, 8, 3, 3)),
+    "transposed on a shared channel": (nn.ConvTranspose2d(2, 8, 2, 2, groups=2), randn(1, 2, 3, 3)),
     "LSTM": (nn.LSTM(3, 4, bidirectional=True), randn(10, 2, 3)),
 }
 
@@ -203,6 +206,39 @@ def test_a_dynamic_batch_stays_whole():
     model = convert(network, randn(3, 3, 4, 4), dynamic_shapes=shapes)
     for x in (randn(1, 3, 4, 4), randn(5, 3, 4, 4)):
         assert_close([model(x)], answer(network, x))
+
+
+def test_random_layers_are_right(request):
+    for seed in range(600 if request.config.getoption("--exhaustive") else 20):
+        module, args = random_layer(seed)
+        if max(x.ndim for x in (*args, module(*args))) <= 4:
+            assert_whole(module, *args)
+
+
+def test_the_classic_delegate_has_no_int8_padding_value():
+    x = randn(1, 3, 4, 4)
+    model = convert(lambda x: F.pad(x.tanh(), (1, 1, 1, 1), value=0.5), x, quantize="int8", calibration=[x])
+    assert any("value of a padding" in finding.reason for finding in CLASSIC.rejections(read(model)))
+
+
+def detector(image):
+    scores = image.mean(1)[0] + torch.arange(image.shape[3])
+    places = (scores > 1).nonzero()
+    return places[scores[scores > 1].argsort()] * 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_dynamic_size_is_one_cause(dynamic):
+    shapes = (({3: torch.export.Dim("width")},),) if dynamic else None
+    findings = torch2tfl.check(module_of(detector), randn(1, 3, 4, 5), target="gpu", dynamic_shapes=shapes)
+    for verdict in findings.targets:
+        assert ("axis 3" if dynamic else "depends on the data") in verdict.rejected[0].hint
+    assert not findings and len(str(findings).splitlines()) < 45
+
+
+def test_a_dynamic_size_hides_no_obstacle_beside_it():
+    problems = torch2tfl.check(module_of(lambda x: (torch.rand_like(x), x[x > 0])), randn(8), target="gpu").problems
+    assert [problem.operator for problem in problems] == ["aten.index", "aten.rand_like"]
 
 
 class Counter(nn.Module):

@@ -1,8 +1,8 @@
 """What the classic GPU delegate takes, as its source reads. No test here can run it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from torch2tfl.fileformat.reader import File, Operator
+from torch2tfl.fileformat.reader import File, Operator, Tensor
 from torch2tfl.targets.gpu import accelerator, operands
 from torch2tfl.targets.gpu.operands import BINARY, COMPARISONS, PADS, SELECTS, UNARY, given, is_fixed, names
 from torch2tfl.targets.kernel_table import Kernel, findings, objection, row, table, takes
@@ -23,14 +23,15 @@ KERNELS = table(
     base=accelerator.KERNELS,
 )
 KERNELS = {name: one for name, one in KERNELS.items() if name not in _ABSENT and not name.startswith("STABLEHLO")}
+FATAL = "The whole delegate then fails."
 _FLOATS = ("float32", "float16")
 _CASTS = {("bool", "float32"), ("bool", "float16"), ("float32", "bool"), ("float16", "bool")}
 _CASTS |= {(source, result) for source in ("float32", "int32") for result in ("float32", "int32")}
 
 
 def rejections(file: File) -> Iterator[Finding]:
-    readers = operands.readers(file)
-    checks = accelerator.common_limits, _dtypes, lambda one, kernel: _particular(one, readers[one.outputs[0]])
+    readers, made = operands.readers(file), {y for operator in file.operators() for y in operator.outputs}
+    checks = accelerator.common_limits, _dtypes, _fatal, _particular, lambda one, _: _logic(one, readers, made)
     return findings(operands.operators(file), lambda one: objection(one, KERNELS, accelerator.absent, *checks))
 
 
@@ -42,13 +43,41 @@ def _dtypes(operator: Operator, kernel: Kernel) -> str | None:
     return accelerator.WRONG_DTYPE.format(wrong[0]) if wrong else None
 
 
-def _particular(operator: Operator, readers: Sequence[Operator]) -> str | None:
+def _fatal(operator: Operator, kernel: Kernel) -> str | None:
+    """It claims these operators and then cannot build them, and so it takes nothing of the file."""
     name, inputs = operator.name, given(operator)
     first, second = inputs[0], inputs[min(1, len(inputs) - 1)]
-    if name in (*COMPARISONS, "LOGICAL_AND") and not (len(readers) == 1 and _gives_floats(readers[0])):
+    if any(not x.ndim and not is_fixed(x) for x in (*inputs, *operator.outputs)):
+        return f"It has no tensors without axes. {FATAL} Give a single number the shape [1]."
+    if name == "GATHER" and is_fixed(first):
+        return f"It cannot gather from a constant. {FATAL} Look the embeddings up in the app, and pass them in."
+    if name == "BATCH_MATMUL" and (is_fixed(first) or (is_fixed(second) and second.ndim != 2)):
+        return f"It takes a constant only as the right side of a product, and with two axes. {FATAL}"
+    if name in SELECTS and is_fixed(first):
+        return f"It cannot select by a constant condition. {FATAL}"
+    return None
+
+
+def _logic(operator: Operator, readers: Mapping[Tensor, Sequence[Operator]], made: set[Tensor]) -> str | None:
+    name, first, after = operator.name, given(operator)[0], readers[operator.outputs[0]]
+    if name in (*COMPARISONS, "LOGICAL_AND") and not (len(after) == 1 and _gives_floats(after[0])):
         return "It needs a comparison to have one reader, which selects floats or casts to float."
-    if name == "CAST" and first.dtype == "bool" and len(readers) != 1:
-        return "It needs a cast from bool to have one reader."
+    if name == "CAST" and first.dtype == "bool" and not (first in made and len(readers[first]) == len(after) == 1):
+        return "It casts from bool only between two operators. Pass and return masks as floats."
+    return None
+
+
+def _particular(operator: Operator, kernel: Kernel) -> str | None:
+    name, inputs = operator.name, given(operator)
+    first, second = inputs[0], inputs[min(1, len(inputs) - 1)]
+    if name in SELECTS and any(x.ndim == 2 and not is_fixed(x) for x in inputs[1:]):
+        return "It cannot select between computed tensors of two axes."
+    if name == "PADV2" and first.dtype not in _FLOATS:
+        return "It reads the value of a padding only as a float. Keep this step float, with --layers PATTERN=float."
+    if name == "CUMSUM" and first.dtype not in _FLOATS:
+        return accelerator.WRONG_DTYPE.format(first.dtype)
+    if name == "ADD_N" and len(inputs) != 2:
+        return "It adds only two tensors at once."
     if name in ("ADD", "MUL") and not _broadcasts(*sorted((first.shape, second.shape), key=len)):
         return "It needs both operands to have the same number of axes."
     if name in BINARY - {"ADD", "MUL"} and first is second:
@@ -57,10 +86,6 @@ def _particular(operator: Operator, readers: Sequence[Operator]) -> str | None:
         return "It slices only tensors of three or four axes."
     if name == "BATCH_MATMUL" and (operator.options.get("AdjX") or operator.options.get("AdjY")):
         return "It ignores that an operand of this product is to be transposed."
-    if name == "BATCH_MATMUL" and (is_fixed(first) or (is_fixed(second) and second.ndim != 2)):
-        return "It takes a constant only as the right side of a product, and with two axes."
-    if name == "GATHER" and is_fixed(first):
-        return "It cannot gather from a constant. Look the embeddings up in the app, and pass them in."
     return None
 
 
