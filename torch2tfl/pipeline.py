@@ -26,7 +26,7 @@ from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
 from torch2tfl.sources.source import Source
-from torch2tfl.targets import Consequence, Runtime, Target, choose
+from torch2tfl.targets import Consequence, Runtime, Target, choose, clients
 from torch2tfl.transforms import run_passes
 from torch2tfl.verification import RealInputs, matched, verify_signatures
 
@@ -129,7 +129,9 @@ class _Run:
     """From a source to a file. With `persevere`, a stage's refusal is noted, and the rest of the model goes on."""
 
     def __init__(self, source: Source, options: Options, progress: Progress, persevere: bool) -> None:
-        self.subject, self.target = _subject(source, options.language), choose(options.target, options.min_runtime)
+        integer_only = bool(options.quantization and options.quantization.integer_only)
+        self.subject = _subject(source, options.language)
+        self.target = choose(options.target, options.min_runtime, integer_only)
         self.options, self.progress, self.persevere = options, progress, persevere
         self.seconds: dict[str, float] = {}
         self.problems: list[Problem] = []
@@ -166,7 +168,8 @@ class _Run:
             graphs = self._lowered(captured)
         with self.stage("optimise"):
             graphs = optimise(graphs, target.xnnpack, bool(quantization))
-            self.floats = floats = {key: run_passes(target.before_quantization, graph) for key, graph in graphs.items()}
+            fitting = target.before_fitting + target.before_quantization
+            self.floats = floats = {key: run_passes(fitting, graph) for key, graph in graphs.items()}
         with self.stage("quantize") if quantization else contextlib.nullcontext():
             graphs = floats if self.problems else self._quantized(floats)
         if self.summary and len(graphs) > 1:
@@ -223,6 +226,10 @@ class _Run:
             return replace(problem, operator=problem.operator or operator.name)
 
         written = read_file(file.path)
+        if self.target.clients and not self.problems:
+            for key, graph in floats.items():
+                self.notices += clients.lost_rows(graph, [leaf.name for leaf in self.interfaces[key].outputs.tensors])
+            self.notices += clients.missing_dtypes(written)
         verdicts = {runtime: runtime.verdict(written, locate) for runtime in self.target.runtimes}
         self.verdicts = {runtime: verdicts.pop(runtime) for runtime in self.target.devices}
         self._refuse([problem for verdict in verdicts.values() for problem in verdict.rejected])

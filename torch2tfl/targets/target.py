@@ -22,6 +22,7 @@ class Target:
     """Its passes never refuse: what they leave is named when the file is held against `runtimes`."""
 
     runtimes: tuple[Runtime, ...] = ()
+    before_fitting: tuple[Pass, ...] = ()  # these see the graph before it is fitted to the builtin kernels
     before_quantization: tuple[Pass, ...] = ()
     after_quantization: tuple[Pass, ...] = ()
     before_writing: tuple[Pass, ...] = ()  # these copy or reorder nodes on purpose, which a later rule would undo
@@ -29,6 +30,7 @@ class Target:
     kernels: QuantizedKernels = field(default_factory=QuantizedKernels)
     xnnpack: bool = True  # whether forms that suit XNNPACK are worth having
     optimised_kernels: bool = True  # whether the file is verified with XNNPACK, rather than with the reference kernels
+    clients: bool = True  # whether apps run the file through LiteRT's client libraries
     in_place: bool = True  # whether the builtin kernels that overwrite their inputs may run the file
 
     @property
@@ -42,8 +44,8 @@ class Target:
         return Target(*(a + b if isinstance(a, tuple) else a & b for a, b in pairs))  # type: ignore[arg-type]
 
 
-def choose(name: str = "cpu", min_runtime: str | None = None) -> Target:
+def choose(name: str = "cpu", min_runtime: str | None = None, integer_only: bool = False) -> Target:
     """Every file must suit the builtin kernels too, as those verify it and take what an accelerator leaves."""
     names = [name] * (name != "cpu") + ["old"] * (min_runtime is not None)
     cpu, *others = (importlib.import_module(f"{__package__}.{one}.target") for one in ("cpu", *names))
-    return cpu.around([one.TARGET for one in others])
+    return cpu.around([one.TARGET for one in others], integer_only)

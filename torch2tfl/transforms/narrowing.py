@@ -1,25 +1,23 @@
 """Computing in int32 what the model computes in int64, which many kernels lack.
 
 Each node is narrowed alone, between casts that then cancel. `PROVED` does so only where value ranges prove that nothing
-changes. For a runtime without int64, `narrowed` assumes it, and `overflow_risks` lists where that is unproved.
+changes. For a runtime without int64, `narrowed` assumes it, and `overflow.py` lists where that is risky.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from torch2tfl.errors import Problem
 from torch2tfl.ir import OPS, Constant, Graph, Layout, Node, Replacement, Type, Value, current_builder, with_inputs
 from torch2tfl.ops import tfl
 from torch2tfl.ops.bounds import INT32_RANGE, bounds, within
 from torch2tfl.ops.shaping import casted, computed_in
+from torch2tfl.transforms.overflow import drop_harmless
 from torch2tfl.transforms.rules import RuleSet
 
 HASHING = 2**16  # a factor this large is there to fill 64 bits
 _GROWING = (tfl.add, tfl.sub, tfl.mul, tfl.sum, tfl.cumsum, tfl.reduce_prod, tfl.cast, tfl.scatter_nd, tfl.segment_prod)
-_LOOKUPS = (tfl.gather, tfl.gather_nd, tfl.scatter_nd)
 _ON_INTEGERS = [op for op in OPS.values() if "int32" in op.dtypes and op.layout is not Layout.FIXED]
 _ON_INTEGERS = [op for op in _ON_INTEGERS if op not in (tfl.cast, tfl.broadcast_to)]
 
@@ -99,20 +97,11 @@ def narrowed(graph: Graph, everywhere: bool = False) -> Graph:
         inner = rules(with_inputs(old, inputs, lambda position, x: casted(x, old.inputs[position].dtype)))
         outputs = [narrow(y) if position < returned else y for position, y in enumerate(inner.outputs)]
         state = [constants.get(x) or x if everywhere else x for x in old.state]
-        return replace(inner, outputs=outputs, state=state).pruned()
+        result = replace(inner, outputs=outputs, state=state).pruned()
+        drop_harmless(result)
+        return result
 
     return at_the_boundary(graph)
-
-
-def overflow_risks(graph: Graph, examples: Iterable[Sequence[Tensor]]) -> list[Problem]:
-    """Where narrowing may change a result. An index is exempt, since no axis is longer than int32 can count."""
-    hint = "This is int64 in PyTorch and int32 in the file, so results beyond 2**31 go wrong. Keep them below that."
-    counted, found = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        if not counted.isdisjoint(node.outputs):
-            counted.update(node.data if node.op in _LOOKUPS else node.inputs)
-            found += [one.origin for one in Graph([], [node], []).walk() if one.origin.may_wrap]
-    return list(dict.fromkeys(origin.problem(hint) for origin in reversed(found)))
 
 
 def _in_int32(x: Value) -> Type:

@@ -49,7 +49,7 @@ def widened(tensors):
 
 def assert_runs(source, *calls, tolerance=1e-4):
     """In TFLite Micro, and in LiteRT, which verifies the file."""
-    model, eager = convert(source, *calls[0]), copy.deepcopy(source)
+    model, eager = convert(source, *calls[0], verify=True), copy.deepcopy(source)
     lite = runner(bytes(model))
     for args, got in zip(calls, in_micro(model, *calls), strict=True):
         want = widened(x.detach().clone() for x in tree_leaves(eager(*copy.deepcopy(args))))
@@ -208,6 +208,11 @@ def test_integer_only_makes_tables_of_what_has_no_int8_kernel():
 def test_integer_only_refuses_what_has_no_int16_kernel():
     with pytest.raises(ConversionError, match="GELU would stay float"):
         convert(F.gelu, X, quantize=Quantization("int16x8", integer_only=True), calibration=[(X,)])
+
+
+def test_a_faint_layer_before_relu6_loads():
+    module = nn.Sequential(nn.Conv2d(3, 4, 1, bias=False), nn.ReLU6())
+    assert quantized_snr(module, [(torch.randn(1, 3, 4, 4) * 1e-9,) for _ in range(4)], "int8")[1] > 25
 
 
 def test_a_long_flat_int8_softmax_does_not_abort():

@@ -146,8 +146,8 @@ def test_resizing_a_loop_gets_a_warning(old):
 
 
 def test_random_graph(old, seed):
-    batches = () if seed % 4 else (5, 8, 2, 1)
-    source, function, arguments = program(seed, batches=batches)
+    batches = [] if seed % 4 else [{0: length} for length in (5, 8, 2, 1)]
+    source, function, arguments = program(seed, sizes=batches or [{}])
     print(source)
     calls = list(map(arguments, batches)) or [arguments(), arguments()]
     shapes = ((*BATCH, *BATCH, None),) if batches else None

@@ -10,13 +10,13 @@ from torch2tfl.targets.gpu.logic import in_floats, with_own_comparisons
 from torch2tfl.targets.gpu.unrolling import UNROLLING
 from torch2tfl.targets.target import Target
 from torch2tfl.transforms import RuleSet
-from torch2tfl.transforms.narrowing import narrowed, overflow_risks
+from torch2tfl.transforms.narrowing import narrowed
+from torch2tfl.transforms.overflow import overflow_risks
 
 TARGET = Target(
     (ACCELERATOR, CLASSIC),
+    before_fitting=(UNROLLING, narrowed),
     before_quantization=(
-        UNROLLING,
-        narrowed,
         for_float16,
         layers.with_tied_tables_split,
         RuleSet(arithmetic.RULES, indexing.RULES, layers.RULES),

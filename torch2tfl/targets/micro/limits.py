@@ -12,6 +12,7 @@ from torch2tfl.ops.roles import LAYERS, operand
 from torch2tfl.results import Needs
 from torch2tfl.targets.kernel_table import Kernel, findings, not_int32, objection, rank_check, untaken
 from torch2tfl.targets.limits import Consequence, Finding, Runtime
+from torch2tfl.targets.micro import faults
 from torch2tfl.targets.micro.arena import arena_bytes
 from torch2tfl.targets.micro.kernels import KERNELS, MOST_PARTS, OWN_CUSTOM, SOFTMAX_TOTAL, registration
 
@@ -49,6 +50,7 @@ def rejections(file: File) -> Iterator[Finding]:
 
 
 def warnings(file: File) -> Iterator[Finding]:
+    yield from faults.warnings(file)
     for operator in file.operators():
         x, y = operator.input(0), next(iter(operator.outputs), None)
         if operator.name == "SOFTMAX" and x and y and x.dtype == "int8" and x.shape:

@@ -35,6 +35,15 @@ def float_gelu(node: Node) -> Value | None:
     return functions.gelu(node) if node.x.dtype == torch.float32 else None
 
 
+@RULES.rule()
+def bounds_within_int32(node: Node) -> Value | None:
+    """Kernels refuse a fused activation whose bound is more steps away than int32 counts. Saturation comes sooner."""
+    unbounded = {"RELU6": "RELU", "RELU_N1_TO_1": "NONE"}.get(node.attrs.get("activation", ""))
+    if unbounded and node.out.encoding and node.out.encoding.step < 2**-24:
+        return node.again(activation=unbounded)
+    return None
+
+
 @RULES.rule(tfl.quantize)
 def uint8_from_int8(node: Node) -> Value | None:
     if (wanted := node.out.encoding) is None or wanted.dtype != "uint8" or node.x.dtype == torch.int8:

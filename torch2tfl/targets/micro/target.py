@@ -7,11 +7,12 @@ from torch2tfl.ir import OPS, IntegerKernel, Op, Scale
 from torch2tfl.ops import tfl
 from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.targets.kernel_table import takes
-from torch2tfl.targets.micro import fitting, quantized
+from torch2tfl.targets.micro import fitting, quantized, workarounds
 from torch2tfl.targets.micro.limits import MICRO
 from torch2tfl.targets.micro.scheduling import schedule
 from torch2tfl.targets.target import Target
-from torch2tfl.transforms.narrowing import narrowed, overflow_risks
+from torch2tfl.transforms.narrowing import narrowed
+from torch2tfl.transforms.overflow import overflow_risks
 
 
 def _integer_kernel(op: Op, declared: IntegerKernel) -> IntegerKernel:
@@ -24,8 +25,9 @@ def _integer_kernel(op: Op, declared: IntegerKernel) -> IntegerKernel:
 
 TARGET = Target(
     (MICRO,),
-    before_quantization=(functools.partial(narrowed, everywhere=True), fitting.RULES),
-    after_quantization=(quantized.RULES,),
+    before_fitting=(functools.partial(narrowed, everywhere=True),),
+    before_quantization=(fitting.RULES,),
+    after_quantization=(quantized.RULES, workarounds.RULES),
     before_writing=(schedule,),
     lints=(overflow_risks,),
     kernels=QuantizedKernels(
@@ -35,5 +37,6 @@ TARGET = Target(
     ),
     xnnpack=False,
     optimised_kernels=False,
+    clients=False,
     in_place=False,
 )

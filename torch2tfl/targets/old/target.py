@@ -6,4 +6,6 @@ from torch2tfl.targets.old.limits import OLD
 from torch2tfl.targets.old.quantized import with_old_kernels
 from torch2tfl.targets.target import Target
 
-TARGET = Target((OLD,), (fitting.RULES, without_empty_operands), (with_old_kernels,))
+TARGET = Target(
+    (OLD,), before_quantization=(fitting.RULES, without_empty_operands), after_quantization=(with_old_kernels,)
+)
