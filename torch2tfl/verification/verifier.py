@@ -121,6 +121,8 @@ class _Verification:
                 label = trial.label
                 feed = {leaf.name: x for leaf, x in zip(self.leaves, trial.inputs, strict=True)}
                 self.got.append(self.signature.run_tensors(session, feed))
+            label = "closing"  # a corrupted heap often shows only when it is freed
+            session.close()
         except ConversionError as error:
             self.failures.append(f"On {label}: {error}")
 
