@@ -13,13 +13,13 @@ from torch import Tensor
 
 from torch2tfl import lowering
 from torch2tfl.capture import Arguments, Captured, Exportable, as_exportables, capture, example_tensors, title_of
-from torch2tfl.errors import ConversionError, Problem, cannot_convert, problems_of, require
+from torch2tfl.errors import ConversionError, Problem, cannot_convert, counted, problems_of, require
 from torch2tfl.fileformat import metadata
 from torch2tfl.fileformat.reader import Operator, read_file
 from torch2tfl.generation import Bundle, generates
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
-from torch2tfl.options import Calibration, LanguageOptions, Options, VerifyOptions
+from torch2tfl.options import Calibration, LanguageOptions, Options, Quantization, VerifyOptions
 from torch2tfl.passes import optimise
 from torch2tfl.quantize import Host, Samples, per_signature, quantize, stored
 from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, Verdict
@@ -30,7 +30,7 @@ from torch2tfl.targets import Consequence, Runtime, Target, choose, clients
 from torch2tfl.transforms import run_passes
 from torch2tfl.verification import RealInputs, matched, verify_signatures
 
-VERIFIED_SAMPLES = 8
+VERIFIED_SAMPLES, FEW_SAMPLES = 8, 4
 
 Progress = Callable[[str, int, int], None]  # what is being done; and how many are done of how many, or zeros
 
@@ -209,6 +209,7 @@ class _Run:
                     interface = self.interfaces[key]
                     given = files.enter_context(stored(data, interface, self.progress))
                     self.real[key] = _some(given)
+                    self.notices += _on_few_samples(given, self.options.quantization)
                     fitted = functools.partial(lowering.as_graph_takes, interface=interface, graph=graphs[key])
                     samples[key] = given and given.mapped(fitted)
                     random = [i for i, y in enumerate(interface.outputs.tensors) if y.name in interface.random_outputs]
@@ -242,6 +243,15 @@ class _Run:
 
 def _some(samples: Samples | None) -> list[list[Tensor]]:
     return list(samples.spread(VERIFIED_SAMPLES)) if samples else []
+
+
+def _on_few_samples(samples: Samples | None, quantization: Quantization | None) -> list[str]:
+    if not (samples and len(samples) < FEW_SAMPLES and quantization and any(x.integer for x in quantization.modes)):
+        return []
+    count = counted(len(samples), "sample")
+    return [
+        f"The ranges are calibrated and verified on only {count}, so other inputs may be clipped. Give a few dozen."
+    ]
 
 
 def _runner(graph: Graph, interface: metadata.Interface) -> Callable[[Sequence[Tensor]], list[Tensor]]:

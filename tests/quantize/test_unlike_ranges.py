@@ -39,6 +39,8 @@ JOINS = {
     "cat": (lambda a, b: torch.cat([a, b], 1), lambda y: y[:, 4:]),
     "cat and transpose": (lambda a, b: torch.cat([a, b], 1).mT, lambda y: y[..., 4:]),
     "one score": (lambda a, b: torch.cat([a, b[:, :1]], 1), lambda y: y[:, 4:]),
+    "scaled scores": (lambda a, b: torch.cat([a, 0.9 * b], 1), lambda y: y[:, 4:]),
+    "small probabilities": (lambda a, b: torch.cat([a / 640, b / 300], 1), lambda y: 300 * y[:, 4:]),
     "stack": (lambda a, b: torch.stack([a, b]), lambda y: y[1]),
     "flat": (lambda a, b: torch.cat([a.flatten(), b.flatten()]), lambda y: y[400:]),
     "flat, from 0 up": (
@@ -84,7 +86,12 @@ def test_the_budget_holds_for_each_part():
 @pytest.mark.parametrize("mode", ["int8", "int16x8"])
 @pytest.mark.parametrize(
     ("scale", "shift"),
-    [([500, 500, 500, 500, 1, 1], 0), ([1e-2, 1e-1, 1, 1e1, 1e2, 1e3], 0), ([1] * 6, [1000, 1000, 0, 0, 0, 0])],
+    [
+        ([500, 500, 500, 500, 1, 1], 0),
+        ([1e-2, 1e-1, 1, 1e1, 1e2, 1e3], 0),
+        ([1] * 6, [1000, 1000, 0, 0, 0, 0]),
+        ([500, 500, 500, 1, 1, 1], [0, 0, 0, 290, 290, 290]),
+    ],
 )
 def test_rows_of_one_layer(scale, shift, mode):
     module, data = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 6)), torch.randn(17, 8, 16)
@@ -135,3 +142,21 @@ def test_quiet_stretches_of_a_recording_survive():
     x = torch.randn(1, 1, 4000) * torch.tensor([1, 1e-3]).repeat_interleave(2000)
     model = torch2tfl.convert(module, x, quantize="dynamic-int8")
     assert snr(model(x)[..., 210:], module(x)[..., 210:]) > 30
+
+
+def test_one_score_beside_many_landmarks():
+    module, data = nn.Linear(16, 64), torch.randn(16, 8, 16)
+    module.weight.data[:63] *= 300
+    model = torch2tfl.convert(module, data[0], quantize="int8", calibration=data)
+    assert snr(model(data[0])[:, 63], module(data[0])[:, 63]) > 25
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(SPREAD, 0), (torch.ones(64), 500)])
+@pytest.mark.parametrize("along_time", [False, True])
+def test_a_norm_at_the_input(scale, shift, along_time):
+    norm, data = nn.BatchNorm1d(64), torch.randn(16, 8, 64) * scale + shift
+    norm.running_mean, norm.running_var = torch.zeros(64) + shift, scale**2
+    module = nn.Sequential(norm, nn.Conv1d(64, 8, 3) if along_time else nn.Linear(64, 8)).eval()
+    data = data.mT[:, None] if along_time else data
+    model = torch2tfl.convert(module, data[0], quantize="int8", calibration=data)
+    assert snr(model(data[0]), module(data[0])) > 25

@@ -121,10 +121,50 @@ def test_detections_may_change_places_but_not_vanish():
         warnings.simplefilter("ignore")
         sound = report_on(detections(), detections(), x)
         assert sound and not sound.notices and [y.status for y in sound.outputs] == ["match"] * 2
-        assert "Only 0 of" in report_on(detections(), detections(threshold=100), x).failures[0]
+        assert "nly 0 of" in report_on(detections(), detections(threshold=100), x).failures[0]
         assert not report_on(detections(), detections(jumble=300), x)
 
 
 def test_a_mask_of_background_alone_fails():
     report = report_on(lambda y, x: y > 1, lambda y, x: y > 100)
     assert not report and report.outputs[0].agreement < 0.1
+
+
+@pytest.mark.parametrize("ranking", [lambda y: y.topk(3)[0], lambda y: y[y[:, 0] > -9], lambda y: y.argmax(1)])
+@pytest.mark.parametrize("mode", ["fp16", "dynamic-int8"])
+def test_neither_a_ranking_nor_integers_excuse_a_wrong_size(ranking, mode):
+    module = Net(lambda y, x: ranking(y if x.shape[0] > 1 else -5 * y))
+    with pytest.raises(ConversionError, match="b = 1"):
+        torch2tfl.convert(module, torch.randn(4, 64), quantize=mode, dynamic_shapes=({0: Dim("b")},))
+
+
+def test_a_ranking_excuses_neither_wrong_rows_nor_the_opposite_order():
+    factors = torch.ones(16, 1).index_fill(0, torch.tensor([2, 5, 9]), -5)
+    assert not report_on(lambda y, x: (y, y.sort(0)[0]), lambda y, x: (y * factors, y.sort(0)[0]))
+    assert not report_on(lambda y, x: y[0].sort()[0], lambda y, x: y[0].sort(descending=True)[0])
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y, x: (y.sigmoid() * 255).to(torch.uint8),
+        lambda y, x: (y > 0.3).float(),
+        lambda y, x: y.masked_fill(y < y.topk(20)[0][:, -1:], -torch.inf),
+    ],
+    ids=["pixels", "mask", "best scores"],
+)
+def test_rounding_may_flip_a_threshold(after):
+    report = report_on(after, after)
+    assert report and not report.notices
+    assert not report_on(after, lambda y, x: after(y.flip(1), x))
+
+
+def test_a_pattern_that_all_outputs_share_does_not_flatter():
+    table, data = 300 * torch.randn(16, 64), torch.randn(8, 16, 64)
+    with pytest.warns(UserWarning, match="What changes with the input"):
+        torch2tfl.convert(Net(lambda y, x: y + table), data[0], quantize="int8", calibration=data)
+
+
+def test_few_samples_verify_only_themselves():
+    with pytest.warns(UserWarning, match="only 2 samples"):
+        torch2tfl.convert(Net(), torch.randn(1, 64), quantize="int8", calibration=torch.randn(2, 1, 64))

@@ -110,7 +110,7 @@ def _roughly(texts: Mapping[str, tuple[Tensor, Tensor]], marks: snr.Marks) -> sn
         lost, known = _divergence(want, got), _divergence(want, want.softmax(1).mean(0).log().expand_as(want))
         text = f"On {label}, the next-token distributions diverge by {lost:.2g} nats, and a fixed guess by {known:.2g}."
         fault = fault or (None if lost <= (1 - LEAST_KEPT) * known else text)
-        if lost > SOUND_DIVERGENCE and marks.sound > marks.least:
+        if lost > SOUND_DIVERGENCE and marks.warns:
             doubt = f"{text} The file will write worse text: {remedy}"
     if not fault:
         return snr.Judgement(one.report, doubt=doubt)

@@ -87,6 +87,7 @@ class Budget:
             ]
             if pairs := [pair for pair in pairs if pair[1].numel()]:
                 found += [one.decibels for one in noise.ratios(pairs) if one.certain or one.part is None]
+                found.append(noise.across_trials(pairs) - 10 * math.log10(noise.OFFSET_SHARE))  # credit as for a mean
         return min(min(found), 200)
 
     def _activations(self, plan: Plan) -> list[Raise]:

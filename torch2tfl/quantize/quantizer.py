@@ -92,10 +92,10 @@ def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Ho
     graph, plan, rotations = rotation(graph, plan).apply(graph, plan)
     if data:
         statistics = Statistics(graph, shown("calibrate", data), static)
-    ranges = Ranges(graph, statistics.histograms if statistics else {}, planner.kernels)
+    spared = UnlikeRanges(graph, few).values if few and unlike and unlike.values else set()
+    ranges = Ranges(graph, statistics.histograms if statistics else {}, planner.kernels, spared)
     weights = Weights(graph, statistics, options.block_size)
     if statistics:
-        spared = UnlikeRanges(graph, few).values if few and unlike and unlike.values else set()
         plan = planner.plan(graph, ranges, rotations, spared)
         _refuse_floats(plan, options)
     host.progress("round weights", 0, 0)

@@ -1,7 +1,7 @@
 """Choosing each activation's scale and zero point, for the least error of rounding and clipping."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 import torch
@@ -37,8 +37,15 @@ def rounded(x: Tensor, encoding: Encoding) -> Tensor:
 
 
 class Ranges:
-    def __init__(self, graph: Graph, histograms: Mapping[Value | Node, Histogram], kernels: QuantizedKernels) -> None:
-        self.kernels = kernels
+    def __init__(
+        self,
+        graph: Graph,
+        histograms: Mapping[Value | Node, Histogram],
+        kernels: QuantizedKernels,
+        unlike: Container[Value] = (),
+    ) -> None:
+        """The values in `unlike` stay float, so their operands keep scales of their own."""
+        self.kernels, self._unlike = kernels, unlike
         self.histograms, self.readers = dict(histograms), readers_in(graph)
         self.masks: dict[Value, float] = {}  # for the values that a mask is made of, the depth at which it saturates
         self._scores: dict[Value, tuple[float, float]] = {}
@@ -91,7 +98,7 @@ class Ranges:
     def _picked_into(self, value: Value) -> Value:
         """The last in the chain of operators that only pick from the value. Sharing its encoding saves conversions."""
         while len(readers := self.readers.get(value, [])) == 1 and (node := readers[0]) and self.kernels.picks(node):
-            if node.out not in self.histograms:
+            if node.out not in self.histograms or node.out in self._unlike:
                 break
             value = node.out
         return value

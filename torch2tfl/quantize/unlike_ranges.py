@@ -9,12 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from torch2tfl.ir import Constant, Graph, Interpreter, Layout, Node, Value
-from torch2tfl.ir.sizes import static
+from torch2tfl.ir.sizes import same, static
 from torch2tfl.ops import tfl
 from torch2tfl.quantize.layers import as_matrix, floats, groups_of, weights_of
+from torch2tfl.transforms.masks import MASKED
 from torch2tfl.transforms.parts import SPAN, SliceRanges
 
 MERGES = 2  # sums or products of two computed values to look back over: beyond them lies a residual stream
+_ARITHMETIC = (tfl.add, tfl.sub, tfl.mul, tfl.div)
 LEAST_RATIO = 300  # of a reader's signal to the noise of 8 bits, which is 25 dB
 
 
@@ -24,14 +26,14 @@ class UnlikeRanges(Interpreter):
     def __init__(self, graph: Graph, samples: Iterable[Sequence[Tensor]]) -> None:
         super().__init__(graph)
         outputs = floats(graph.outputs[: len(graph.outputs) - len(graph.state)])
-        readers = [node for node in graph.nodes if _weighs_channels(node) and _is_joined(node.x)]
+        readers = [node for node in graph.nodes if _channel_axis(node) is not None and _is_joined(node.x)]
         watched = (x for start in (*outputs, *(node.x for node in readers)) for x in _before(start))
         self.seen = {x: SliceRanges() for x in watched}
         for sample in samples:
             self(sample)
         self._constants.clear()
         starts = [*outputs, *(node.x for node in readers if self._is_drowned(node))]
-        self.values = set(starts[len(outputs) :])
+        self.values = {*starts[len(outputs) :], *(y for y in outputs if self.seen[y].has_narrow_slices(y.ndim - 1))}
         reached = {x for start in starts for x in _before(start)}
         for x in (*graph.inputs, *(y for node in graph.nodes for y in node.outputs)):
             if x in reached and (self.seen[x].parts() or self._joins_unlike(x)):
@@ -54,11 +56,11 @@ class UnlikeRanges(Interpreter):
         if not (node := x.made_by(tfl.concatenation, tfl.reshape, tfl.transpose)):
             return False
         peaks = [self.seen[y].peak for y in floats(node.inputs) if self.seen[y].peak]
-        return not self.values.isdisjoint(node.inputs) or (bool(peaks) and max(peaks) > max(SPAN * min(peaks), 1.001))
+        return not self.values.isdisjoint(node.inputs) or (bool(peaks) and max(peaks) > SPAN * min(peaks))
 
     def _is_drowned(self, reader: Node) -> bool:
         """Whether the reader makes much of channels that are only a few steps of its input's scale."""
-        if not (ranges := self.seen[reader.x].along(reader.x.ndim - 1)):
+        if not (ranges := self.seen[reader.x].along(_channel_axis(reader) or 0)):
             return False
         gains, (low, high) = _gains(reader), ranges
         step = (high.max().clamp(min=0) - low.min().clamp(max=0)) / 255
@@ -68,20 +70,25 @@ class UnlikeRanges(Interpreter):
 
 
 def _gains(node: Node) -> Tensor:
-    """How much power a layer or a constant factor gives to each channel of its input."""
+    """How much power a layer or a constant operand gives to each channel of its input."""
     if node.op.is_layer:
         return as_matrix(node, node.filter.tensor()).square().unflatten(1, (node.x.shape[-1], -1)).sum((0, 2))
-    return node.y.tensor().flatten() ** (2 if node.op is tfl.mul else -2)
+    return node.y.tensor().flatten() ** {tfl.mul: 2, tfl.div: -2}.get(node.op, 0)
 
 
-def _weighs_channels(node: Node) -> bool:
-    if not (node.op.is_layer or node.op in (tfl.mul, tfl.div)) or not floats([node.x]) or not node.x.ndim:
-        return False
-    if not static(channels := node.x.shape[-1]):
-        return False
+def _channel_axis(node: Node) -> int | None:
+    """The axis of its input that a layer weighs, or along which a constant factor or shift varies."""
+    if not (node.op.is_layer or node.op in _ARITHMETIC) or not floats([node.x]) or not node.x.ndim:
+        return None
+    last = node.x.ndim - 1
     if node.op.is_layer:
-        return bool(weights_of(node)) and groups_of(node) == 1
-    return isinstance(node.y, Constant) and node.y.shape[-1:] == (node.y.numel(),) == (channels,)
+        return last if static(node.x.shape[last]) and weights_of(node) and groups_of(node) == 1 else None
+    if not isinstance(node.y, Constant) or node.y.ndim > node.x.ndim or node.y.peak() >= MASKED**2:
+        return None
+    axes = [axis for axis, n in enumerate(node.y.shape, node.x.ndim - node.y.ndim) if n > 1]
+    if not axes:  # one factor for all changes nothing, but one shift may take away an offset
+        return last if node.op in (tfl.add, tfl.sub) else None
+    return axes[0] if len(axes) == 1 and same(node.x.shape[axes[0]], node.y.numel()) else None
 
 
 def _is_joined(x: Value) -> bool:
@@ -98,7 +105,7 @@ def _before(start: Value, merges: int = MERGES) -> Iterator[Value]:
         if (node := x.node) is None or not _keeps_apart(node):
             continue
         operands = floats(node.data)
-        left -= len(operands) > 1 and node.op in (tfl.add, tfl.sub, tfl.mul, tfl.div)
+        left -= len(operands) > 1 and node.op in _ARITHMETIC
         waiting += [(y, left) for y in operands if left >= 0 and y not in seen]
         seen.update(operands)
 

@@ -17,6 +17,7 @@ from torch2tfl.transforms.parts import Part, SliceRanges, peak_of
 
 OFFSET_SHARE = 0.01  # of the mean's power counts as signal, so that a nearly constant output may still be rounded
 FEW_VALUES = 8  # under these, one trial says nothing of how the output varies
+FEW_TRIALS = 4
 VOCABULARY = 5000  # along a last axis this long, rows are taken for the scores of tokens
 QUIET = 10  # times less power than the usual trial has
 PROBABILITY_STEP = 1 / 256  # of an 8-bit sigmoid or softmax
@@ -66,6 +67,16 @@ def usual(found: Sequence[Ratio], made_up: bool) -> Ratio:
 
 def parts_of(signals: Sequence[Tensor]) -> list[Part]:
     return SliceRanges(*signals).parts() if len({x.ndim for x in signals}) == 1 else []
+
+
+def across_trials(pairs: Sequence[Pair]) -> float:
+    """The ratio of what changes from one input to the next, without the pattern that all outputs share."""
+    if len(pairs) < FEW_TRIALS or len({want.shape for _, want in pairs}) > 1:
+        return math.inf
+    signals, errors = zip(*(signal_and_error(*pair) for pair in pairs), strict=True)
+    mean = sum(signals) / len(signals)
+    varying = statistics.fmean(float((x - mean).square().mean()) for x in signals)
+    return decibels(varying, statistics.fmean(float(x.square().mean()) for x in errors)) if varying else math.inf
 
 
 def signal_and_error(got: Tensor, want: Tensor) -> Pair:

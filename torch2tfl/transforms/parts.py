@@ -14,7 +14,8 @@ from torch2tfl.transforms.masks import MASKED, is_signal
 
 GAP = 6  # between the magnitudes of two parts, with no slice in between
 SPAN = 32  # between the magnitudes at the two ends of one part
-LEAST_SHARE = 1 / 50  # of the slices, for a quiet part: one logit of a thousand is none
+LEAST_SHARE, SURE_SHARE = 1 / 200, 1 / 50  # of the slices, for a quiet part: one logit of a thousand is none
+NEGLIGIBLE = 0.01  # a part with no larger magnitude may be nothing at all, as pruned rows are
 FEW_SLICES = 32  # along a longer axis, magnitudes that fall off evenly are one quantity, such as a spectrum
 
 
@@ -67,6 +68,14 @@ class SliceRanges:
         found = self._ranges.get(axis)
         return found and found[:2]
 
+    def has_narrow_slices(self, axis: int) -> bool:
+        """Whether some of a few slices vary by only a few steps of a scale that covers all, as 290 to 291 does."""
+        low, high, count = self._ranges.get(axis) or (torch.zeros(1), torch.zeros(1), 0)
+        if count < 8 or len(low) > FEW_SLICES or (low.min() >= 0 and high.max() <= 1.001):
+            return False
+        reach, widths = high.max().clamp(min=0) - low.min().clamp(max=0), high - low
+        return bool(((widths > 0) & (widths < reach / (2 * SPAN)) & (high.abs() > NEGLIGIBLE)).any())
+
     def parts(self) -> list[Part]:
         """Each axis that has unlike parts gives its quieter ones."""
         return [part for axis, found in self._ranges.items() if found for part in _quiet_parts(axis, *found)]
@@ -86,12 +95,13 @@ def _quiet_parts(axis: int, low: Tensor, high: Tensor, count: int) -> Iterator[P
     above_one = ((low < 0) | (high > 1.001))[order].nonzero().flatten()
     starts = [at for at in starts if len(above_one) and at <= above_one[-1] + 1]
     for start, stop in zip(starts, [*starts[1:], len(order)], strict=False):
-        if stop - start >= LEAST_SHARE * len(low):
+        share, quieter = (stop - start) / len(low), float(magnitudes[start - 1] / magnitudes[start])
+        if share >= SURE_SHARE or (share >= LEAST_SHARE and quieter > SPAN):
             louder, own = ((high - low)[some].max() for some in (order[:start], order[start:stop]))
-            apart = magnitudes[start - 1] > gap * magnitudes[start]
             # A lone slice that varies as the others do is near zero by chance.
-            many = stop - start >= max(2, len(low) / 4)
-            yield Part(axis, order[start:stop], bool(apart and (many or louder > 4 * own or not louder)))
+            its_own = (share >= 1 / 4 and stop - start > 1) or bool(louder > 4 * own or not louder)
+            sure = share >= SURE_SHARE and float(magnitudes[start]) > NEGLIGIBLE
+            yield Part(axis, order[start:stop], quieter > gap and its_own and sure)
 
 
 def peak_of(x: Tensor) -> float:

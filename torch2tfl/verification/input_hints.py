@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch2tfl.verification.row_matching import MOST_ROWS
+
 _RANKING = {"topk", "sort", "argsort", "nms", "batched_nms"}
 
 
@@ -15,7 +17,7 @@ class InputHints:
     def __init__(self) -> None:
         self.table_rows: dict[int, int] = {}
         self.statistics: dict[int, tuple[Tensor, Tensor]] = {}
-        self.ranks = False  # whether the model puts things in order of their scores
+        self.ranked: set[int] = set()  # the numbers of rows that may have come out of a ranking
         self._inputs: dict[int, tuple[int, Tensor]] = {}  # by storage
         self._centred: list[tuple[Tensor, Tensor, Tensor]] = []  # a difference, the view of an input, and the mean
 
@@ -25,7 +27,11 @@ class InputHints:
 
     def note(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         name = function.partition(".")[0].strip("_")
-        self.ranks |= name in _RANKING
+        if name in _RANKING and isinstance(indices := result[-1] if isinstance(result, tuple) else result, Tensor):
+            at = 2 if name == "topk" else 1
+            axis = kwargs.get("dim", args[at] if len(args) > at and isinstance(args[at], int) else -1)
+            length = indices.shape[axis] if indices.ndim else 0
+            self.ranked.update([length] if name == "topk" else range(min(length, MOST_ROWS) + 1))  # a model cuts a sort
         if len(args) < 2 or not all(type(x) in (Tensor, torch.nn.Parameter) for x in args[:2]):
             return
         first, second = args[:2]

@@ -11,11 +11,6 @@ NEAR = 0.5  # of the distance from a row of PyTorch's to its usual other row
 Outputs = Mapping[str, Tensor]
 
 
-def row_axis(x: Tensor, varying: int | None) -> int | None:
-    """The axis whose length depends on the data, or else the first that is longer than 1."""
-    return varying if varying is not None else next((axis for axis, n in enumerate(x.shape) if n > 1), None)
-
-
 def matched_rows(got: Outputs, want: Outputs, axes: Mapping[str, int]) -> tuple[Tensor, Tensor]:
     """The positions of the file's rows and of PyTorch's that are each other's nearest, over all the outputs."""
     sides: list[list[Tensor]] = [[], []]

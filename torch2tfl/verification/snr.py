@@ -12,6 +12,7 @@ from torch2tfl.options import VerifyOptions
 from torch2tfl.results import OutputReport
 from torch2tfl.transforms import noise
 from torch2tfl.transforms.noise import Pair, Ratio
+from torch2tfl.transforms.parts import peak_of
 from torch2tfl.verification import tolerance
 
 # In dB. docs/verification.md has the trained models that these come from.
@@ -24,10 +25,11 @@ LEAST_AGREEMENT, SOUND_AGREEMENT = 0.5, 0.9  # of integers and booleans
 LEAST_FOUND, SOUND_FOUND = 0.5, 0.8  # of detections, or of a mask's foreground
 LEAST_FOUND_IN_NOISE = 0.2  # what a model finds in made-up inputs lies near its threshold
 FEW_IN_FOREGROUND = 32
+MANY_LEVELS, NEAR_LEVELS = 64, 0.02  # among so many distinct integers, those within this share of their range agree
 
 _BUDGET = "--min-snr DB, or Quantization(mode, min_snr=DB), keeps the sensitive layers at higher precision"
 ADVICE = f"Either the file has other weights, or quantization has ruined it. With calibration data, {_BUDGET}."
-REMEDY = f"Try it on real data. Choose a more precise mode, or give calibration data: with that, {_BUDGET}."
+REMEDY = f"Check it in your app, or choose a more precise mode. With calibration data, {_BUDGET}."
 _APART = "Its parts have unlike ranges, which one integer tensor cannot hold: return them as separate outputs."
 
 
@@ -40,6 +42,11 @@ class Marks:
     shared_scales: bool = False  # its activations are integers, so quiet values are rounded as coarsely as loud ones
     worst_share: float = WORST_SHARE
     made_up: bool = False  # the trials after the first are not real data
+
+    @property
+    def warns(self) -> bool:
+        """Not where the user has set the bar."""
+        return self.sound != self.least
 
     @property
     def least_found(self) -> float:
@@ -73,8 +80,8 @@ def judged(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks
     labels = [label for label, (_, want) in zip(labels, pairs, strict=True) if want.numel()]
     if not (pairs := [(got, want) for got, want in pairs if want.numel()]):
         return Judgement(OutputReport(name, "inconclusive"))
-    if not pairs[0][1].is_floating_point():
-        return _by_agreement(name, pairs, marks)
+    if not pairs[0][1].is_floating_point() or _is_mask(pairs):
+        return _by_agreement(name, pairs, labels, marks)
 
     def described(ratio: Ratio) -> str:
         what = f"{name}, at {ratio.part}," if ratio.part else name
@@ -82,10 +89,11 @@ def judged(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks
 
     ratios = sorted(noise.ratios(pairs), key=lambda ratio: ratio.decibels)
     certain = [ratio for ratio in ratios if ratio.certain]
-    worst, usual, fault, doubt = certain[0], noise.usual(certain, marks.made_up), None, None
+    worst, usual, fault, doubt = certain[0], noise.usual(certain, False), None, None
     # One pair of class scores near the boundary may well be off by more than the rest vary.
     few = pairs[worst.trial][1].numel() < noise.FEW_VALUES and marks.worst_share < 1
-    if usual.decibels < marks.least or worst.decibels < marks.least * marks.worst_share * (not few):
+    typical = noise.usual(certain, marks.made_up).decibels
+    if typical < marks.least or worst.decibels < marks.least * marks.worst_share * (not few):
         fault = f"{described(worst)}, and this quantized file needs {marks.least:g} dB."
         fault += f" {_APART}" if worst.part and marks.shared_scales else ""
     elif -math.inf < (varying := _of_variation(pairs)) < min(LEAST_SNR_OF_VARIATION, marks.least):
@@ -93,8 +101,10 @@ def judged(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks
     elif usual.decibels < marks.sound or worst.decibels < marks.sound * marks.worst_share:
         others = f", and usually {usual.decibels:.1f} dB" * (usual.decibels > worst.decibels + 1)
         doubt = f"{described(worst)}{others}. Under {marks.sound:g} dB, models often give other answers. {REMEDY}"
-    elif marks.shared_scales and ratios[0].decibels < min(marks.least, LEAST_SNR_OF_VARIATION):
-        doubt = f"{described(ratios[0])}, as it is far smaller there than elsewhere. If that matters: {REMEDY}"
+    elif marks.warns and marks.shared_scales and ratios[0].decibels < min(marks.least, LEAST_SNR_OF_VARIATION):
+        doubt = f"{described(ratios[0])}, as it is far smaller there than elsewhere. {REMEDY}"
+    elif marks.warns and not marks.made_up and (changing := noise.across_trials(pairs)) < LEAST_SNR_OF_VARIATION:
+        doubt = f"What changes with the input in {name} has a signal-to-noise ratio of only {changing:.1f} dB. {REMEDY}"
     outliers = tuple(labels[ratio.trial] for ratio in ratios if ratio.decibels < usual.decibels - UNEVEN)
 
     figures = [tolerance.errors(got, want) for got, want in pairs]
@@ -105,19 +115,29 @@ def judged(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks
     return Judgement(report, fault, doubt, outliers)
 
 
-def _by_agreement(name: str, pairs: Sequence[Pair], marks: Marks) -> Judgement:
+def _is_mask(pairs: Sequence[Pair]) -> bool:
+    """Whether floats are zeros and ones, as a threshold gives them."""
+    tensors = [x for pair in pairs for x in pair]
+    return all(peak_of(x) <= 1 and bool(((x == 0) | (x == 1)).all()) for x in tensors) and bool(pairs[0][1].any())
+
+
+def _by_agreement(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks) -> Judgement:
     """Where nearly all of PyTorch's values are one, such as a mask's background, the others count alone too."""
     got, want = (torch.cat([x.long().flatten() for x in side]) for side in zip(*pairs, strict=True))
-    equal, common = _mean([got.long() == want.long() for got, want in pairs]), want.mode().values
-    enough = int((want != common).sum()) >= FEW_IN_FOREGROUND
-    found = float((got == want)[(want != common) | (got != common)].double().mean()) if enough else 1.0
+    values, counts = want.unique(return_counts=True)
+    common, levels = values[counts.argmax()], len(values) >= MANY_LEVELS
+    same = (got - want).abs() <= levels * NEAR_LEVELS * (values[-1] - values[0])  # pixels may be off by a level or two
+    shares = [float(x.double().mean()) for x in same.split([x.numel() for _, x in pairs])]
+    equal, enough = statistics.fmean(shares), int((want != common).sum()) >= FEW_IN_FOREGROUND
+    found = float(same[(want != common) | (got != common)].double().mean()) if enough else 1.0
     text = f"Only {equal:.0%} of {name} equals PyTorch's."
     if equal >= LEAST_AGREEMENT and found < equal:
         text = f"Apart from its commonest value, only {found:.0%} of {name} equals PyTorch's."
+    outliers = tuple(label for label, share in zip(labels, shares, strict=True) if share < SOUND_AGREEMENT)
     if equal < LEAST_AGREEMENT or found < marks.least_found:
-        return Judgement(OutputReport(name, "mismatch", agreement=min(equal, found)), text)
-    doubtful = (equal < SOUND_AGREEMENT or found < SOUND_FOUND) and marks.sound > marks.least
-    return Judgement(OutputReport(name, "match", agreement=equal), doubt=f"{text} {REMEDY}" if doubtful else None)
+        return Judgement(OutputReport(name, "mismatch", agreement=min(equal, found)), text, None, outliers)
+    doubt = f"{text} {REMEDY}" if (equal < SOUND_AGREEMENT or found < SOUND_FOUND) and marks.warns else None
+    return Judgement(OutputReport(name, "match", agreement=equal), None, doubt, outliers)
 
 
 def _of_variation(pairs: Sequence[Pair]) -> float:

@@ -101,7 +101,7 @@ class _Verification:
                 settings = dataclasses.replace(self.settings, trials=0) if others else self.settings
                 near = self.calibrated
                 fresh, self.notices = fresh_trials(reference, example, self.leaves, self.interface, settings, near)
-            self.ranks, self.real = reference.hints.ranks, len(real)
+            self.ranked, self.real = reference.hints.ranked, len(real)
             break
         self.trials = [example, *others, *fresh]
         self.paths = self._match_outputs(example.outputs)
@@ -131,7 +131,7 @@ class _Verification:
         self.wrong = [self._count_wrong(i, self.want[i]) for i in range(len(self.got))]
         if not any(self.wrong):
             return
-        for probing in (False, True)[: 1 + self.ranks]:
+        for probing in (False, True)[: 1 + bool(self.ranked)]:
             for i, outputs in enumerate(self._replay(ties=True, probing=probing) if any(self.wrong) else ()):
                 # Outputs agree with one order of ties or the other as a whole.
                 if self.wrong[i] and (count := self._count_wrong(i, outputs)) < self.wrong[i]:
@@ -290,9 +290,8 @@ class _Verification:
         """Rounding may change which indices win while their scores agree, so beside floats those only get a notice."""
         shapes = {leaf.name: leaf.shape for leaf in self.interface.outputs.tensors}
         names = [name for name in self.paths if name not in self.random] if self.got else []
-        varying = {name: shapes[name].index(None) if None in shapes[name] else None for name in names}
         trials = [(one.label, got, want) for one, got, want in zip(self.trials, self.got, self.want, strict=False)]
-        judgements, reports = judge_quantized(trials, varying, self.ranks, marks), {}
+        judgements, reports = judge_quantized(trials, {name: shapes[name] for name in names}, self.ranked, marks), {}
         has_floats = any(one.report.snr_db is not None for one in judgements.values())
         for name, one in judgements.items():
             reports[name], minor = (
