@@ -56,6 +56,11 @@ def assert_follows(module, calls=3):
     return model
 
 
+def with_empty_buffer(module, name):
+    module.register_buffer(name, None)
+    return module
+
+
 def counting(effect):
     def forward(net, x):
         net.calls += 1
@@ -90,6 +95,16 @@ def ring(net, x):
     return x + old
 
 
+def joined(net, x):
+    net.past = x if net.past is None else torch.cat([net.past, x])
+    return x if len(net.past) < 50 else -x
+
+
+def count_in_numpy(net, x):
+    net.calls += 1
+    return x if net.calls[0] < 30 else -x
+
+
 def running_sum(net, x):
     if "total" not in net.memory:
         net.memory["total"] = torch.zeros_like(x)
@@ -119,10 +134,15 @@ STATEFUL = {
     "through math": (lambda: counting(lambda x, n: x * math.floor(math.log10(n))), "self.calls"),
     "flag": (lambda: Net(toggle, odd=False), "self.odd"),
     "first frame": (lambda: Net(first_frame, first=None), "self.first"),
+    "first frame in a buffer": (lambda: with_empty_buffer(Net(first_frame), "first"), "self.first"),
     "delay": (lambda: Net(echo, past=None), "self.past"),
     "deque": (lambda: Net(window, frames=collections.deque(maxlen=300)), "self.frames"),
     "list": (lambda: Net(window, frames=[]), "self.frames"),
     "ring": (lambda: Net(ring, ring=[0] * 40, at=0), "self.ring"),
+    "growing tensor": (lambda: Net(joined, past=None), "self.past"),
+    "growing buffer": (lambda: nn.Sequential(Net(joined, past=torch.ones(1, 4))), "self.0.past"),
+    "shrinking list": (lambda: Net(lambda net, x: x * (net.left.pop() if net.left else 0), left=[1] * 30), "self.left"),
+    "array": (lambda: Net(count_in_numpy, calls=np.zeros(1)), "self.calls.flat[0]"),
     "dict": (lambda: Net(running_sum, memory={}), "self.memory['total']"),
     "submodule": (lambda: nn.Sequential(nn.ReLU(), Net(toggle, odd=True)), "self.1.odd"),
     "helper": (lambda: Net(lambda net, x: x * (net.clock.tick() < 99), clock=Clock()), "self.clock.ticks"),
@@ -143,6 +163,12 @@ def test_state_that_matters_is_refused_by_name(kind):
 def lazy_table(net, x):
     if net.table is None or net.length < x.shape[1]:
         net.table, net.length = torch.arange(x.shape[1]).sin(), x.shape[1]
+    return x + net.table
+
+
+def lazy_buffer(net, x):
+    if getattr(net, "table", None) is None:
+        net.register_buffer("table", torch.arange(4.0))
     return x + net.table
 
 
@@ -180,6 +206,8 @@ def all_at_once(net, x):
 
 HARMLESS = {
     "cache": lambda: Net(lazy_table, table=None, length=0),
+    "new buffer": lambda: Net(lazy_buffer, other=torch.ones(4)),
+    "empty buffer": lambda: with_empty_buffer(Net(lazy_table, length=0), "table"),
     "attention": lambda: Net(keep_attention, history=[]),
     "counter": lambda: counting(lambda x, n: x + 1),
     "warm-up that is over": lambda: counting(lambda x, n: x * 0.5 if n <= 0 else x + 1),
@@ -313,6 +341,23 @@ def test_a_training_loop_named_train_is_no_override():
 
     x = torch.randn(4)
     assert torch.equal(torch2tfl.convert(Trainer(), x)(x), x)
+
+
+def delayed(net, x):
+    old, net.last = net.last, x
+    net.calls = net.calls + 1
+    return torch.where(net.calls > 30, old, x)
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, nn.Sequential])
+def test_buffers_that_are_assigned_to_are_kept(wrap):
+    assert_follows(wrap(Net(delayed, last=torch.zeros(2, 4), calls=torch.zeros(()))), calls=40)
+
+
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        module, x = nn.Linear(4, 4), torch.randn(2, 4)
+        torch.testing.assert_close(torch2tfl.convert(module, x)(x), module(x))
 
 
 def masked(net, x):

@@ -104,10 +104,10 @@ def _export(module: nn.Module, example: Arguments, asked: Mapping[Slot, Request]
     for i, tensor in enumerate(leaf for leaf in pytrees.flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)):
         shapes[tensor] = {axis: Dim.AUTO for position, axis in lengths if position == i}
     try:
-        program, changed = export.export(module, args, kwargs, shapes if lengths else None)
+        program, changes = export.export(module, args, kwargs, shapes if lengths else None)
     except Exception as error:
         raise _ExportFailed(str(error)) from error
-    notices = python_state.check(module, example, changed)
+    notices = python_state.check(module, example, changes)
     return _describe(module, program, {slot: asked[slot] for slot in lengths}, notices)
 
 

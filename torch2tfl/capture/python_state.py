@@ -21,7 +21,8 @@ from torch2tfl.capture.exportable import Arguments, name_of
 from torch2tfl.capture.watched_numbers import watched
 from torch2tfl.errors import ConversionError, Problem
 from torch2tfl.pytorch import Snapshot, in_eval_mode, pytrees, replace_tensors
-from torch2tfl.pytorch.holders import Draws, Holder, Owner, Slots, leaves_of
+from torch2tfl.pytorch.forward_monitor import Changes
+from torch2tfl.pytorch.holders import Draws, Owner, Slots, leaves_of
 
 AGES = (1_009, 1_000_003)  # in calls. They are prime, so that a counter's remainders change too.
 MOST_AGES = 12  # with those at which a counter meets a number that it is compared with
@@ -35,8 +36,9 @@ fixed shape, and choose with torch.where; or pass it in and return it. If it onl
 once before converting it."""
 
 
-def check(module: nn.Module, example: Arguments, changed: list[Holder]) -> list[str]:
-    """Refuses state that matters, and returns notices. `changed` is what `forward` changed while it was traced."""
+def check(module: nn.Module, example: Arguments, changes: Changes) -> list[str]:
+    """Refuses state that matters, and returns notices. `changes` are those of the traced call."""
+    changed = changes.holders
     drawn = dict.fromkeys(holder.name for holder in changed if isinstance(holder, Draws))
     fixed = "Whatever depends on that draw is fixed in the file. To draw anew in each call, use torch.rand."
     notices = [f"forward draws from {name}. {fixed}" for name in drawn]
@@ -45,7 +47,7 @@ def check(module: nn.Module, example: Arguments, changed: list[Holder]) -> list[
     with in_eval_mode(module, Owner.USER), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")
         replace_tensors(module, torch.clone, parameters=True)
-        names = _Experiment(module).culprits(example)
+        names = _Experiment(module, changes.buffers).culprits(example)
     if names is None:
         unknown = "forward changes Python state, which the file does not keep. Whether that matters could not be tried."
         return [*notices, unknown]
@@ -79,12 +81,9 @@ class _State:
 
 
 class _Experiment:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, buffers: list[tuple[nn.Module, str]]) -> None:
+        self._module, self._buffers = module, buffers
         self._generators = {one: x for one, x in Snapshot(module).contents.items() if isinstance(one, Draws)}
-        self._buffers = [
-            (one, name) for one in module.modules() for name, _ in one.named_buffers("", False, remove_duplicate=False)
-        ]
 
     def culprits(self, example: Arguments) -> list[str] | None:
         """The variables that change the results of later calls, or None if that cannot be told."""
@@ -209,8 +208,12 @@ def _is_number(x: Any) -> bool:
 
 
 def _aged(old: Any, new: Any, calls: int, turns: list[int]) -> Any:
-    """A number counts on for so many calls, a tensor gets other values, and what has grown grows much more."""
+    """A number counts on by `calls`, a tensor gets other values, what grows is drawn out, what shrinks is gone."""
     if isinstance(new, Tensor) and new.layout == torch.strided and not new.is_quantized:
+        if isinstance(old, Tensor) and old.ndim == new.ndim and 0 < old.numel() < new.numel():
+            times = max(min(LONGEST_QUEUE, MOST_ELEMENTS // new.numel()), 1)
+            axis = next(axis for axis in range(new.ndim) if new.shape[axis] > old.shape[axis])
+            new = torch.cat([new] * times, axis)
         if not new.is_floating_point():
             return ~new if new.dtype == torch.bool else new + 1
         return new + torch.rand_like(new) + 1
@@ -231,4 +234,4 @@ def _aged(old: Any, new: Any, calls: int, turns: list[int]) -> Any:
     if added := items[len(olds) :] if olds else []:
         elements = sum(x.numel() if isinstance(x, Tensor) else 1 for x in leaves_of(added))
         items += added * min(LONGEST_QUEUE, MOST_ELEMENTS // max(elements, 1))
-    return _like(new, items)
+    return _like(new, [] if len(new) < len(olds) else items)

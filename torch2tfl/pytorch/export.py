@@ -23,8 +23,8 @@ from torch.fx.experimental.symbolic_shapes import DimConstraints, ShapeEnv, Shap
 
 from torch2tfl.errors import Problem
 from torch2tfl.pytorch.export_patches import export_patches
-from torch2tfl.pytorch.forward_monitor import monitored
-from torch2tfl.pytorch.holders import Holder, Owner
+from torch2tfl.pytorch.forward_monitor import Changes, monitored
+from torch2tfl.pytorch.holders import Owner
 from torch2tfl.pytorch.locations import in_model_code, locate
 from torch2tfl.pytorch.module_state import in_eval_mode
 
@@ -42,20 +42,20 @@ class _Origin:
 
 def export(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
-) -> tuple[ExportedProgram, list[Holder]]:
-    """The program, and the Python state that `forward` changed."""
+) -> tuple[ExportedProgram, Changes]:
+    """The program, and what `forward` changed."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(in_eval_mode(module, Owner.USER))
         stack.enter_context(export_patches())
         stack.enter_context(_quiet())
-        changed = stack.enter_context(monitored(module))
+        changes = stack.enter_context(monitored(module))
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))
             # The solver only words export's suggested fixes, and fails on some guards after the graph is complete.
             stack.enter_context(mock.patch.object(DimConstraints, "solve", lambda _: None))
             _spell_out_keywords(module, kwargs)
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    return program, changed
+    return program, changes
 
 
 def guards_of(program: ExportedProgram) -> dict[str, Problem]:

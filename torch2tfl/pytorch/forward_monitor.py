@@ -1,15 +1,17 @@
-"""What `forward` does during export that export itself misses: Python state, caught errors, and a tensor's `.data`."""
+"""What `forward` does during export that export itself misses: Python state, caught errors, and assignments."""
 
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true, sym_eq
+from torch.nn.modules.module import _global_buffer_registration_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -22,9 +24,15 @@ _RECURRENT = ("_flat_weights", "_flat_weight_refs")
 _DATA: Any = vars(torch._C.TensorBase)["data"]
 
 
+@dataclass(frozen=True)
+class Changes:
+    holders: list[Holder]  # the Python state that a call changed, which the program does not follow
+    buffers: list[tuple[torch.nn.Module, str]]  # those that it assigned to, which the program does follow
+
+
 @contextlib.contextmanager
-def monitored(module: torch.nn.Module) -> Iterator[list[Holder]]:
-    """Yields a list that gets the Python state that the module's call changes. It needs `in_eval_mode` round it.
+def monitored(module: torch.nn.Module) -> Iterator[Changes]:
+    """Yields a record that the module's call fills. It needs `in_eval_mode` round it.
 
     If the model catches an error that only a tracer raises, the trace goes a way that eager PyTorch does not. That
     error is raised again at the end.
@@ -39,7 +47,7 @@ def monitored(module: torch.nn.Module) -> Iterator[list[Holder]]:
     module.register_forward_pre_hook(monitor.begin, prepend=True)
     module.register_forward_hook(monitor.end, always_call=True)
     with mock.patch.object(ShapeEnv, "_make_data_dependent_error", noted):
-        yield monitor.changed
+        yield monitor.changes
     for error in monitor.errors:
         if error.__traceback__ and in_model_code(error.__traceback__.tb_frame):  # the frame that caught it
             raise error
@@ -48,30 +56,45 @@ def monitored(module: torch.nn.Module) -> Iterator[list[Holder]]:
 class _Monitor(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.changed: list[Holder] = []
+        self.changes = Changes([], [])
         self.errors: list[Exception] = []
         self._rebound: dict[int, tuple[Tensor, Tensor]] = {}  # a tensor, and what was assigned to its `.data`
+        self._during = contextlib.ExitStack()
         self._depth = 0  # a module may call itself
 
     def begin(self, module: torch.nn.Module, args: Any) -> None:
         self._depth += 1
         if self._depth == 1:
             self._before = Snapshot(module, Owner.USER)
-            self.__enter__()
+            buffers = (((one, name), x) for one in module.modules() for name, x in one._buffers.items())
+            self._buffers = {place: x for place, x in buffers if x is not None}
+            # Export's hook misses assignments to submodules' buffers, and takes a new buffer for some other tensor.
+            self._during.enter_context(mock.patch.dict(_global_buffer_registration_hooks, clear=True))
+            self._during.enter_context(self)
 
     def end(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
         self._depth -= 1
         if self._depth:
             return None
-        self.__exit__(None, None, None)
-        before = self._before.contents
-        self.changed += [holder for holder in self._before.changed() if not _is_derived(holder, before[holder])]
-        if not self._rebound:
+        self._during.close()
+        before, writes = self._before.contents, []
+        for (owner, name), old in self._buffers.items():
+            new = owner._buffers.get(name)
+            if new is None or new is old:
+                continue
+            # As in export, the top module's buffer may fix a dynamic size. Any other of a new shape is Python state.
+            if old.shape == new.shape if owner is module else statically_known_true(sym_eq(old.shape, new.shape)):
+                writes.append((old, self._present(new)))
+                owner._buffers[name] = old
+                self.changes.buffers.append((owner, name))
+        self.changes.holders.extend(one for one in self._before.changed() if not _is_derived(one, before[one]))
+        held = set(map(id, leaves_of(list(before.values())))) if self._rebound else set()
+        writes = [*((x, data) for x, data in self._rebound.values() if id(x) in held), *writes]
+        if not (writes or self._rebound):
             return None
+        # A result, or what is written, may be a tensor that is about to be overwritten.
         result = tree_map_only(Tensor, lambda x: self._present(x).clone(), result)
-        held = set(map(id, leaves_of(list(before.values()))))
-        lasting = [(x, data.clone()) for x, data in self._rebound.values() if id(x) in held]
-        for x, data in lasting:
+        for x, data in [(x, data.clone()) for x, data in writes]:
             x.detach().copy_(data.view(x.shape))
         return result
 

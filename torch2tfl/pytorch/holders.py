@@ -24,6 +24,7 @@ from torch2tfl.pytorch.locations import PLUMBING
 
 Generator = random.Random | np.random.RandomState | np.random.Generator
 LONGEST = 10_000  # the items of a longer container are not entered
+LARGEST_ARRAY = 256  # a NumPy array is copied, and so only if it has no more elements
 
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _ENTRIES = "forward train eval __call__ __getattr__ __getitem__ __setitem__ __enter__ __exit__ __iter__ __next__"
@@ -161,6 +162,22 @@ class Cell(Slots):
         return self.name
 
 
+class Elements(Slots):
+    """A small NumPy array of numbers."""
+
+    def read(self) -> dict[int, Any]:
+        return dict(enumerate(self.thing.ravel().tolist()))
+
+    def write(self, contents: dict[int, Any]) -> None:
+        self.thing.flat = list(contents.values())
+
+    def holds(self, contents: dict[int, Any]) -> bool:
+        return np.array_equal(self.thing.ravel(), list(contents.values()), equal_nan=True)
+
+    def name_of(self, key: Any) -> str:
+        return f"{self.name}.flat[{key}]"
+
+
 class Draws(Holder):
     """A random generator of Python's or NumPy's."""
 
@@ -251,6 +268,9 @@ class _Search:
             self._follow(kind, "", owner)
         elif issubclass(kind, Generator) and kind is not random.SystemRandom:
             self.found.append(Draws(thing, name, owner))
+        elif kind is np.ndarray:
+            is_small = thing.size <= LARGEST_ARRAY and thing.dtype.kind in "biuf" and thing.flags.writeable
+            self.found += [Elements(thing, name, owner)] if is_small else []
         elif kind is FunctionType:
             self._enter_function(thing, owner)
         elif kind is _CACHED:

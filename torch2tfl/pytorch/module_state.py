@@ -42,6 +42,8 @@ def in_eval_mode(module: torch.nn.Module, reach: Owner = Owner.MODULE) -> Iterat
         # The fused transformer layers are not what export captures: they zero the padded positions.
         torch.backends.mha.set_fastpath_enabled(False)
         with model_settings(), torch.random.fork_rng(devices=[]), torch.no_grad():
+            if any(x.is_inference() and x.requires_grad for x in module.parameters()):  # export would raise
+                replace_tensors(module, lambda x: x, parameters=True)
             _evaluate(module, snapshot)
             yield
     finally:
