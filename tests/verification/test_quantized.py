@@ -168,3 +168,10 @@ def test_a_pattern_that_all_outputs_share_does_not_flatter():
 def test_few_samples_verify_only_themselves():
     with pytest.warns(UserWarning, match="only 2 samples"):
         torch2tfl.convert(Net(), torch.randn(1, 64), quantize="int8", calibration=torch.randn(2, 1, 64))
+
+
+def test_parts_along_a_dynamic_axis_bring_a_warning():
+    module, data = Net(lambda y, x: torch.cat([500 * y, y.sigmoid()])), [torch.randn(3 + i, 64) for i in range(8)]
+    options = {"quantize": torch2tfl.Quantization("int8", boundary="int8"), "dynamic_shapes": ({0: Dim("n")},)}
+    with pytest.warns(UserWarning, match="at 3 to 5 of axis 0"):
+        torch2tfl.convert(module, data[0], calibration=data, **options)

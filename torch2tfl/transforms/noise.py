@@ -7,7 +7,7 @@ import math
 import operator
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -48,6 +48,10 @@ def ratios(pairs: Sequence[Pair]) -> list[Ratio]:
         found = list(_by_trial(signals, errors, None))
     for part in parts_of(signals):
         found += _by_trial(list(map(part.of, signals)), list(map(part.of, errors)), part)
+    if len({x.shape for x in signals}) > 1:  # along an axis whose length changes, only one trial can show parts
+        for part in parts_of(signals[:1]):
+            alone = _by_trial([part.of(signals[0])], [part.of(errors[0])], part)
+            found += [replace(ratio, certain=False) for ratio in alone if part.distinct]
     return found
 
 
