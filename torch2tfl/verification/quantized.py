@@ -39,7 +39,7 @@ def judge_quantized(
         if (axis := first_ranked if varying is None else varying) is not None:
             tables[tuple(x.shape[axis] for pair in pairs for x in pair)][name] = axis
     for axes in tables.values():
-        if any(name not in found or found[name].fault or found[name].doubt for name in axes):
+        if any(name not in found or found[name].fault or (ranked and found[name].doubt) for name in axes):
             found |= _by_rows(trials, axes, marks, found)
     return {name: found[name] for name in shapes}
 
