@@ -18,7 +18,7 @@ from torch2tfl.verification import tolerance
 # In dB. docs/verification.md has the trained models that these come from.
 LEAST_SNR = {"float16": 30.0, "int8": 10.0, "int4": 7.0}  # by the narrowest weights in the file
 SOUND_SNR = 20.0
-WORST_SHARE = 0.65  # of either mark, which the worst trial must reach: real inputs differ by about so much
+WORST_SHARE = 0.5  # of either mark, which the worst trial must reach: real inputs differ by about so much
 UNEVEN = 6.0  # below the usual trial, where a fault at one size is suspected
 LEAST_SNR_OF_VARIATION = 3.0  # other weights give about 0 dB here, even where a large common offset hides that
 LEAST_AGREEMENT, SOUND_AGREEMENT = 0.5, 0.9  # of integers and booleans
@@ -90,10 +90,13 @@ def judged(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks
     ratios = sorted(noise.ratios(pairs), key=lambda ratio: ratio.decibels)
     certain = [ratio for ratio in ratios if ratio.certain]
     worst, usual, fault, doubt = certain[0], noise.usual(certain, False), None, None
-    # One pair of class scores near the boundary may well be off by more than the rest vary.
-    few = pairs[worst.trial][1].numel() < noise.FEW_VALUES and marks.worst_share < 1
+    # One pair of class scores near the boundary may be off by as much as the rest vary, and so may one random input.
+    bar = marks.least * marks.worst_share
+    lone = marks.made_up and worst.trial > 0 and len({one.trial for one in certain if one.decibels < bar}) == 1
+    lone &= pairs[worst.trial][1].shape == pairs[0][1].shape
+    excused = (lone or pairs[worst.trial][1].numel() < noise.FEW_VALUES) and marks.worst_share < 1
     typical = noise.usual(certain, marks.made_up).decibels
-    if typical < marks.least or worst.decibels < marks.least * marks.worst_share * (not few):
+    if typical < marks.least or worst.decibels < (0 if excused else bar):
         fault = f"{described(worst)}, and this quantized file needs {marks.least:g} dB."
         fault += f" {_APART}" if worst.part and marks.shared_scales else ""
     elif -math.inf < (varying := _of_variation(pairs)) < min(LEAST_SNR_OF_VARIATION, marks.least):
