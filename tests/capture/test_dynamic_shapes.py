@@ -224,3 +224,12 @@ def test_parts_of_a_dynamic_axis(function, example, others):
     model = torch2tfl.convert(Function(function), torch.randn(example, 3), dynamic_shapes=(({0: Dim("n")},),))
     for x in (torch.randn(n, 3) for n in others):
         torch.testing.assert_close(model(x), function(x))
+
+
+def test_an_output_that_empties_after_it_had_rows():
+    def but_the_last(x):
+        return x[:, :-1].repeat_interleave(2, -1), x[:, :-1].tanh().permute(2, 0, 1)
+
+    model = torch2tfl.convert(Function(but_the_last), torch.randn(2, 6, 4), dynamic_shapes=(({1: Dim("n")},),))
+    for x in (torch.randn(2, n, 4) for n in (5, 1, 3)):
+        torch.testing.assert_close(model(x), but_the_last(x))

@@ -105,7 +105,8 @@ def _is_legitimate(error, options):
         judged = [y for y in error.report.outputs if y.snr_db is not None or y.agreement is not None]
         return "quantize" in options and any(y.status == "mismatch" for y in judged)
     has_limits = "target" in options or "min_runtime" in options
-    return "bug in torch2tfl" not in str(error) and (has_limits or "should be dynamic" in str(error))
+    is_ours = re.search(r"bug in torch2tfl|torch.export cannot|operators? in Function cannot be converted", str(error))
+    return not is_ours and (has_limits or "should be dynamic" in str(error))
 
 
 def _is_near(got, want):

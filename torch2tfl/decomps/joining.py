@@ -60,7 +60,7 @@ def slice_scatter(
     axis, new = axis_of(dim, x.ndim), new.to(x.dtype)
     begin, end = slice_bounds(x.shape[axis], start, end)
     if step == 1:
-        return torch.cat([aten.slice.Tensor(x, axis, 0, begin), new, aten.slice.Tensor(x, axis, end, None)], axis)
+        return torch.cat([window(x, axis, 0, begin), new, window(x, axis, end, x.shape[axis] - end)], axis)
     at = torch.arange(x.shape[axis], dtype=torch.int32)
     written = (at >= begin) & (at < end) & ((at - begin) % step == 0)
     positions_read = torch.where(written, (at - begin) // step + x.shape[axis], at)

@@ -30,7 +30,7 @@ def with_distinct_outputs(graph: Graph, may_pass_inputs: bool) -> Graph:
         if position >= count and y is graph.inputs[position - len(graph.outputs)]:  # state that is only read
             return y
         # A tensor that its kernel sizes while running keeps its memory when empty, and Python then refuses to read it.
-        if not may_pass_inputs and not given.issuperset(symbols_in(y.shape)):
+        if not may_pass_inputs and (not given.issuperset(symbols_in(y.shape)) or any(map(_can_be_zero, y.shape))):
             y = tfl.cast(y, dtype=y.dtype, encoding=y.encoding)
         elif isinstance(y, Constant) or y in taken:
             y = tfl.reshape(y, shape=list(y.shape))
@@ -38,6 +38,14 @@ def with_distinct_outputs(graph: Graph, may_pass_inputs: bool) -> Graph:
         return y
 
     return with_outputs(graph, distinct, verbatim=True)
+
+
+def _can_be_zero(size: Size) -> bool:
+    """At the smallest inputs, as the length of `x[:-1]` is."""
+    if static(size):
+        return False
+    ranges = size.node.shape_env.var_to_range
+    return bool(expression(size).subs({symbol: ranges[symbol].lower for symbol in symbols_in(size)}) == 0)
 
 
 def refuse_overlong(step: Step) -> None:

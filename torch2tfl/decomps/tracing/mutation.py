@@ -24,7 +24,7 @@ def _reshaped_back(parent: Tensor, new: Tensor, *_: Any, **__: Any) -> Tensor:
 
 # For a view operator: the parent's new contents, from its old ones, the view's new ones and the other arguments.
 _BACKWARD: dict[OpOverload, Callable[..., Tensor]] = {
-    aten.view.default: _reshaped_back,
+    aten.view.default: lambda parent, new, shape: new.reshape(parent.shape),
     aten.expand.default: _reshaped_back,
     aten.permute.default: lambda parent, new, dims: new.permute(np.argsort([d % new.ndim for d in dims]).tolist()),
     aten.slice.Tensor: aten.slice_scatter.default,
