@@ -21,6 +21,7 @@ from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.options import Calibration, LanguageOptions, Options, Quantization, VerifyOptions
 from torch2tfl.passes import optimise
+from torch2tfl.pytorch import plain_settings
 from torch2tfl.quantize import Host, Samples, per_signature, quantize, stored
 from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, Verdict
 from torch2tfl.runtime import ModelFile
@@ -49,6 +50,7 @@ class Conversion:
             raise Mismatch(self.name, replace(report, notices=self.outcome.all_notices))
 
 
+@plain_settings()
 def convert(source: Source, options: Options, progress: Progress = lambda *_: None) -> Conversion:
     run = _Run(source, options, progress, persevere=False)
     file, subject = run.build(), run.subject
@@ -75,6 +77,7 @@ def convert(source: Source, options: Options, progress: Progress = lambda *_: No
     return Conversion(subject.name, model, outcome)
 
 
+@plain_settings()
 def check(source: Source, options: Options, progress: Progress = lambda *_: None) -> Findings:
     run = _Run(source, options, progress, persevere=True)
     try:
@@ -89,6 +92,7 @@ def check(source: Source, options: Options, progress: Progress = lambda *_: None
     return Findings(run.problems + rejected, list(run.verdicts.values()), run.notices)
 
 
+@plain_settings()
 def verify(source: Source, file: ModelFile, settings: VerifyOptions, calibration: Calibration = None) -> Report:
     if generates(file) and hasattr(source.model, "generate"):
         return _subject(source, LanguageOptions()).judge(file, settings, {})
