@@ -11,3 +11,9 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_mode_is_left_behind():
+    yield
+    assert not torch._C._len_torch_function_stack() and not torch._C._len_torch_dispatch_stack()

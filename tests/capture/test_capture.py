@@ -1,7 +1,6 @@
 import collections
 import dataclasses
 import io
-import itertools
 import warnings
 
 import pytest
@@ -125,11 +124,11 @@ def test_module_arguments_and_random_state_are_left_as_they_were():
 
 
 def test_forward_runs_once_and_weights_are_shared():
-    calls = itertools.count()  # a list would be put back as it was
+    calls = io.StringIO()  # a list would be put back as it was
     net = nn.Linear(3, 4)
-    net.register_forward_pre_hook(lambda _, args: args * (next(calls) >= 0))
+    net.register_forward_pre_hook(lambda _, args: args * calls.write("x"))
     program = captured(net, X).program
-    assert next(calls) == 1
+    assert calls.getvalue() == "x"
     assert program.state_dict["weight"].data_ptr() == net.weight.data_ptr()
 
 

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import math
 import random
 import re
@@ -403,3 +404,35 @@ def test_a_write_that_changes_nothing_leaves_a_weight_constant():
     module = Net(masked, dense=nn.Linear(4, 4), mask=torch.ones(4, 4).tril())
     module(torch.randn(2, 4))
     assert operators(bytes(assert_follows(module))) == ["FULLY_CONNECTED"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [itertools.count, lambda: itertools.cycle(range(99)), lambda: iter(range(99)), lambda: (i for i in range(99))],
+)
+def test_an_iterator_is_state(make):
+    class WarmUp(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.steps = make()
+
+        def forward(self, x):
+            return x * (0.5 if next(self.steps) < 50 else 1)
+
+    with pytest.raises(torch2tfl.ConversionError, match=r"iterator self\.steps"):
+        torch2tfl.convert(WarmUp(), torch.randn(4))
+
+
+def test_a_large_array_is_state():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.counts = np.ones(1000)
+
+        def forward(self, x):
+            self.counts[0] += 1
+            return x * float(self.counts[0])
+
+    with pytest.raises(torch2tfl.ConversionError, match=r"self\.counts"):
+        torch2tfl.convert(module := Counting(), torch.randn(4), verify=False)
+    assert module.counts[0] == 1

@@ -126,3 +126,12 @@ def test_the_example_detector():
 def test_the_rules_do_not_import_torchvision():
     code = "import sys, torch2tfl.pipeline; assert 'torchvision' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_other_threads_may_call_batched_nms_during_an_export():
+    from torch2tfl.pytorch.export_patches import export_patches
+
+    arguments = *with_classes(30), 0.5
+    want = ops.batched_nms(*arguments)
+    with export_patches():
+        assert torch.equal(ops.batched_nms(*arguments), want)

@@ -175,3 +175,8 @@ def test_parts_along_a_dynamic_axis_bring_a_warning():
     options = {"quantize": torch2tfl.Quantization("int8", boundary="int8"), "dynamic_shapes": ({0: Dim("n")},)}
     with pytest.warns(UserWarning, match="at 3 to 5 of axis 0"):
         torch2tfl.convert(module, data[0], calibration=data, **options)
+
+
+def test_a_constant_output_is_not_judged_by_its_variation():
+    data = torch.randn(8, 16, 64)
+    torch2tfl.convert(Net(lambda y, x: y.softmax(1).sum(1)), data[0], quantize="int16x8", calibration=data)

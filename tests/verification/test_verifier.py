@@ -320,3 +320,9 @@ def test_near_ties_decide_which_boxes_survive():
     x = torch.randn(40)
     assert against(detect(1), detect(-1), x)
     assert not against(detect(1), detect(-1, overlap=0.2), x)
+
+
+def test_a_trial_in_a_functions_tail_may_be_off_by_rounding():
+    tail = torch.linspace(-4.8, -4.4, 24).view(4, 6)
+    assert against(nn.functional.gelu, nn.functional.gelu, X, calibration=[X, X + 1, tail])
+    assert not against(nn.functional.gelu, lambda x: nn.functional.gelu(x) + 1e-5, X, calibration=[X, X + 1, tail])

@@ -22,7 +22,7 @@ from torch2tfl.capture.watched_numbers import watched
 from torch2tfl.errors import ConversionError, Problem
 from torch2tfl.pytorch import Snapshot, in_eval_mode, pytrees, replace_tensors
 from torch2tfl.pytorch.forward_monitor import Changes
-from torch2tfl.pytorch.holders import Draws, Owner, Slots, leaves_of
+from torch2tfl.pytorch.holders import Draws, Owner, Progress, Slots, leaves_of
 
 AGES = (1_009, 1_000_003)  # in calls. They are prime, so that a counter's remainders change too.
 MOST_AGES = 12  # with those at which a counter meets a number that it is compared with
@@ -42,6 +42,8 @@ def check(module: nn.Module, example: Arguments, changes: Changes) -> list[str]:
     drawn = dict.fromkeys(holder.name for holder in changed if isinstance(holder, Draws))
     fixed = "Whatever depends on that draw is fixed in the file. To draw anew in each call, use torch.rand."
     notices = [f"forward draws from {name}. {fixed}" for name in drawn]
+    if advanced := [one.name for one in changed if isinstance(one, Progress) and one.owner != Owner.LIBRARY]:
+        raise ConversionError(f"{name_of(module)} takes from the iterator {advanced[0]}", [Problem("", _HINT)])
     if not any(holder.owner != Owner.LIBRARY and not isinstance(holder, Draws) for holder in changed):
         return notices
     with in_eval_mode(module, Owner.USER), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):

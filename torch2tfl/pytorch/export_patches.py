@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -96,9 +97,12 @@ def _stand_in(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float)
 
 @functools.cache
 def _define() -> None:
+    patched = sys.modules["torchvision.ops.boxes"].batched_nms
+    own = types.FunctionType(patched.__code__, patched.__globals__)  # for other threads, which call it during an export
+
     @torch.library.custom_op("torch2tfl_capture::batched_nms", mutates_args=())
     def batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
-        return sys.modules["torchvision.ops.boxes"].batched_nms(boxes, scores, classes, threshold)
+        return own(boxes, scores, classes, threshold)
 
     @batched_nms.register_fake
     def _(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:

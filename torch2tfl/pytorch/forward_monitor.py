@@ -1,8 +1,9 @@
 """What `forward` does during export that export itself misses: Python state, caught errors, and assignments."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -43,9 +44,8 @@ def monitored(module: torch.nn.Module) -> Iterator[Changes]:
         monitor.errors.append(make(*args, **kwargs))
         return monitor.errors[-1]
 
-    # Hooks, because export swaps the module's tensors before the call, and tidies its attributes after.
-    module.register_forward_pre_hook(monitor.begin, prepend=True)
-    module.register_forward_hook(monitor.end, always_call=True)
+    # Export swaps the module's tensors before the call, and tidies its attributes after. A hook would miss a failure.
+    vars(module)["_call_impl"] = functools.partial(monitor.call, module, module._call_impl)
     with mock.patch.object(ShapeEnv, "_make_data_dependent_error", noted):
         yield monitor.changes
     for error in monitor.errors:
@@ -59,24 +59,24 @@ class _Monitor(TorchFunctionMode):
         self.changes = Changes([], [])
         self.errors: list[Exception] = []
         self._rebound: dict[int, tuple[Tensor, Tensor]] = {}  # a tensor, and what was assigned to its `.data`
-        self._during = contextlib.ExitStack()
-        self._depth = 0  # a module may call itself
+        self._calling = False
 
-    def begin(self, module: torch.nn.Module, args: Any) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._before = Snapshot(module, Owner.USER)
-            buffers = (((one, name), x) for one in module.modules() for name, x in one._buffers.items())
-            self._buffers = {place: x for place, x in buffers if x is not None}
+    def call(self, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._calling:  # a module may call itself
+            return call(*args, **kwargs)
+        self._before = Snapshot(module, Owner.USER)
+        buffers = (((one, name), x) for one in module.modules() for name, x in one._buffers.items())
+        self._buffers = {place: x for place, x in buffers if x is not None}
+        self._calling = True
+        try:
             # Export's hook misses assignments to submodules' buffers, and takes a new buffer for some other tensor.
-            self._during.enter_context(mock.patch.dict(_global_buffer_registration_hooks, clear=True))
-            self._during.enter_context(self)
+            with mock.patch.dict(_global_buffer_registration_hooks, clear=True), self:
+                result = call(*args, **kwargs)
+        finally:
+            self._calling = False
+        return self._with_writes(module, result)
 
-    def end(self, module: torch.nn.Module, args: Any, result: Any) -> Any:
-        self._depth -= 1
-        if self._depth:
-            return None
-        self._during.close()
+    def _with_writes(self, module: torch.nn.Module, result: Any) -> Any:
         before, writes = self._before.contents, []
         for (owner, name), old in self._buffers.items():
             new = owner._buffers.get(name)
@@ -91,7 +91,7 @@ class _Monitor(TorchFunctionMode):
         held = set(map(id, leaves_of(list(before.values())))) if self._rebound else set()
         writes = [*((x, data) for x, data in self._rebound.values() if id(x) in held), *writes]
         if not (writes or self._rebound):
-            return None
+            return result
         # A result, or what is written, may be a tensor that is about to be overwritten.
         result = tree_map_only(Tensor, lambda x: self._present(x).clone(), result)
         for x, data in [(x, data.clone()) for x, data in writes]:

@@ -10,6 +10,7 @@ import dis
 import enum
 import functools
 import gc
+import operator
 import pickle
 import random
 import sys
@@ -24,7 +25,7 @@ from torch2tfl.pytorch.locations import PLUMBING
 
 Generator = random.Random | np.random.RandomState | np.random.Generator
 LONGEST = 10_000  # the items of a longer container are not entered
-LARGEST_ARRAY = 256  # a NumPy array is copied, and so only if it has no more elements
+SMALL_ARRAY, LARGEST_ARRAY = 256, 2**22  # elements: a NumPy array is copied, and each of a small one is a variable
 
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _ENTRIES = "forward train eval __call__ __getattr__ __getitem__ __setitem__ __enter__ __exit__ __iter__ __next__"
@@ -178,6 +179,38 @@ class Elements(Slots):
         return f"{self.name}.flat[{key}]"
 
 
+class WholeArray(Slots):
+    """A larger one, as one variable."""
+
+    def read(self) -> dict[str, Any]:
+        return {self.name: self.thing.copy()}
+
+    def write(self, contents: dict[str, Any]) -> None:
+        self.thing[...] = contents[self.name]
+
+    def holds(self, contents: dict[str, Any]) -> bool:
+        return np.array_equal(self.thing, contents[self.name], equal_nan=True)
+
+    def name_of(self, key: Any) -> str:
+        return self.name
+
+
+class Progress(Holder):
+    """How far an iterator has come, as far as it shows that. It cannot be put back."""
+
+    def read(self) -> Any:
+        if frame := getattr(self.thing, "gi_frame", None):
+            return frame.f_lasti, [x if type(x) in _ATOMS else id(x) for x in frame.f_locals.values()]
+        parts = [self.thing, *gc.get_referents(self.thing)]  # those of a `cycle` are its source and what that gave
+        return repr(self.thing), [operator.length_hint(x) for x in parts if isinstance(x, Iterator | list)]
+
+    def write(self, contents: Any) -> None:
+        pass
+
+    def holds(self, contents: Any) -> bool:
+        return bool(self.read() == contents)
+
+
 class Draws(Holder):
     """A random generator of Python's or NumPy's."""
 
@@ -269,8 +302,10 @@ class _Search:
         elif issubclass(kind, Generator) and kind is not random.SystemRandom:
             self.found.append(Draws(thing, name, owner))
         elif kind is np.ndarray:
-            is_small = thing.size <= LARGEST_ARRAY and thing.dtype.kind in "biuf" and thing.flags.writeable
-            self.found += [Elements(thing, name, owner)] if is_small else []
+            if thing.size <= LARGEST_ARRAY and thing.dtype.kind in "biuf" and thing.flags.writeable:
+                self.found.append((Elements if thing.size <= SMALL_ARRAY else WholeArray)(thing, name, owner))
+        elif issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
+            self.found.append(Progress(thing, name, owner))
         elif kind is FunctionType:
             self._enter_function(thing, owner)
         elif kind is _CACHED:

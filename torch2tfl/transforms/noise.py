@@ -80,7 +80,9 @@ def across_trials(pairs: Sequence[Pair]) -> float:
     signals, errors = zip(*(signal_and_error(*pair) for pair in pairs), strict=True)
     mean = sum(signals) / len(signals)
     varying = statistics.fmean(float((x - mean).square().mean()) for x in signals)
-    return decibels(varying, statistics.fmean(float(x.square().mean()) for x in errors)) if varying else math.inf
+    if varying <= 1e-12 * float(signals[0].square().mean()):  # it is constant but for float32's rounding
+        return math.inf
+    return decibels(varying, statistics.fmean(float(x.square().mean()) for x in errors))
 
 
 def signal_and_error(got: Tensor, want: Tensor) -> Pair:

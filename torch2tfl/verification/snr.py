@@ -99,7 +99,7 @@ def judged(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks
     if typical < marks.least or worst.decibels < (0 if excused else bar):
         fault = f"{described(worst)}, and this quantized file needs {marks.least:g} dB."
         fault += f" {_APART}" if worst.part and marks.shared_scales else ""
-    elif -math.inf < (varying := _of_variation(pairs)) < min(LEAST_SNR_OF_VARIATION, marks.least):
+    elif (varying := _of_variation(pairs)) < min(LEAST_SNR_OF_VARIATION, marks.least):
         fault = f"Apart from its mean, {name} has a signal-to-noise ratio of only {varying:.1f} dB."
     elif usual.decibels < marks.sound or worst.decibels < marks.sound * marks.worst_share:
         others = f", and usually {usual.decibels:.1f} dB" * (usual.decibels > worst.decibels + 1)
@@ -149,7 +149,9 @@ def _of_variation(pairs: Sequence[Pair]) -> float:
         return math.inf
     signals, errors = zip(*(noise.signal_and_error(*pair) for pair in pairs), strict=True)
     mean = _mean(signals)
-    return noise.decibels(_mean([(x - mean).square() for x in signals]), _mean([x.square() for x in errors]))
+    if (variation := _mean([(x - mean).square() for x in signals])) <= (tolerance.ROUNDING * mean) ** 2:
+        return math.inf  # a constant, such as a sum of probabilities
+    return noise.decibels(variation, _mean([x.square() for x in errors]))
 
 
 def _mean(trials: Sequence[Tensor]) -> float:

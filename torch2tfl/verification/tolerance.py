@@ -11,6 +11,7 @@ from torch2tfl.options import VerifyOptions
 
 RTOL = 2e-4
 ATOL_OF_TYPICAL = 2e-4
+ROUNDING = 1e-6
 UNSTABLE = 3  # tolerances
 HUGE = 3e38  # some kernels give the largest float for infinity
 
@@ -32,8 +33,13 @@ def typical(values: Tensor) -> float:
     return float(magnitudes.median()) if len(magnitudes) else 0.0
 
 
-def differing(got: Tensor, want: Tensor, settings: VerifyOptions, also_right: Sequence[Tensor] = ()) -> Tensor:
-    """Where `got` is wrong. `also_right` holds what PyTorch gives with rounding errors of its own."""
+def differing(
+    got: Tensor, want: Tensor, settings: VerifyOptions, also_right: Sequence[Tensor] = (), usual: float = 0
+) -> Tensor:
+    """Where `got` is wrong. `also_right` holds what PyTorch gives with rounding errors of its own.
+
+    `usual` is the output's typical value over all trials. One with far smaller values may be off by its rounding.
+    """
     if not want.is_floating_point() and not want.is_complex():
         wrong = got.long() != want.long()
         for other in also_right:
@@ -46,7 +52,7 @@ def differing(got: Tensor, want: Tensor, settings: VerifyOptions, also_right: Se
     atol = settings.atol
     if atol is None:
         scale = typical(want)
-        atol = ATOL_OF_TYPICAL * scale if scale else 1e-6
+        atol = max(ATOL_OF_TYPICAL * scale, ROUNDING * usual) if scale else 1e-6
         if also_right and want.numel():
             # A few runs show only part of each element's spread, so allow the usual one everywhere, within reason.
             atol += min(2 * float((high - low).nan_to_num(0).median()), max(1e-2 * scale, 1e-5))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -64,6 +65,7 @@ class _Verification:
         self.failures: list[str] = []
         self.notices: list[str] = []
         self.outliers: set[str] = set()
+        self.usual: dict[str, float] = {}  # each float output's typical value, once some trial differs
         # Each of these has an entry per trial.
         self.trials: list[Trial] = []
         self.got: list[Outputs] = []
@@ -131,6 +133,9 @@ class _Verification:
         self.wrong = [self._count_wrong(i, self.want[i]) for i in range(len(self.got))]
         if not any(self.wrong):
             return
+        for name in (name for name, x in self.want[0].items() if x.is_floating_point()):
+            self.usual[name] = statistics.median_low(tolerance.typical(want[name]) for want in self.want)
+        self.wrong = [count and self._count_wrong(i, self.want[i]) for i, count in enumerate(self.wrong)]
         for probing in (False, True)[: 1 + bool(self.ranked)]:
             for i, outputs in enumerate(self._replay(ties=True, probing=probing) if any(self.wrong) else ()):
                 # Outputs agree with one order of ties or the other as a whole.
@@ -252,7 +257,8 @@ class _Verification:
             return f"has shape {list(got.shape)} for PyTorch's {list(want.shape)}"
         if _kind(got) != _kind(want):
             return f"is {dtype_name(got.dtype)} for PyTorch's {dtype_name(want.dtype)}"
-        return tolerance.differing(got, want, self.settings, [other[name] for other in self.also_right[i]])
+        others, usual = [other[name] for other in self.also_right[i]], self.usual.get(name, 0)
+        return tolerance.differing(got, want, self.settings, others, usual)
 
     def _count_wrong(self, i: int, want: Outputs) -> int:
         verdicts = [self._differing(i, name, x) for name, x in want.items() if name not in self.random]
