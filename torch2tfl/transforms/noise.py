@@ -18,6 +18,7 @@ from torch2tfl.transforms.parts import Part, SliceRanges, peak_of
 OFFSET_SHARE = 0.01  # of the mean's power counts as signal, so that a nearly constant output may still be rounded
 FEW_VALUES = 8  # under these, one trial says nothing of how the output varies
 FEW_TRIALS = 4
+CONSTANT = 1e-12  # of an output's power: less variation is float32's own rounding
 VOCABULARY = 5000  # along a last axis this long, rows are taken for the scores of tokens
 QUIET = 10  # times less power than the usual trial has
 PROBABILITY_STEP = 1 / 256  # of an 8-bit sigmoid or softmax
@@ -80,7 +81,7 @@ def across_trials(pairs: Sequence[Pair]) -> float:
     signals, errors = zip(*(signal_and_error(*pair) for pair in pairs), strict=True)
     mean = sum(signals) / len(signals)
     varying = statistics.fmean(float((x - mean).square().mean()) for x in signals)
-    if varying <= 1e-12 * float(signals[0].square().mean()):  # it is constant but for float32's rounding
+    if varying <= CONSTANT * float(signals[0].square().mean()):
         return math.inf
     return decibels(varying, statistics.fmean(float(x.square().mean()) for x in errors))
 

@@ -149,7 +149,7 @@ def _of_variation(pairs: Sequence[Pair]) -> float:
         return math.inf
     signals, errors = zip(*(noise.signal_and_error(*pair) for pair in pairs), strict=True)
     mean = _mean(signals)
-    if (variation := _mean([(x - mean).square() for x in signals])) <= (tolerance.ROUNDING * mean) ** 2:
+    if (variation := _mean([(x - mean).square() for x in signals])) <= noise.CONSTANT * mean**2:
         return math.inf  # a constant, such as a sum of probabilities
     return noise.decibels(variation, _mean([x.square() for x in errors]))
 

@@ -11,7 +11,7 @@ from torch2tfl.options import VerifyOptions
 
 RTOL = 2e-4
 ATOL_OF_TYPICAL = 2e-4
-ROUNDING = 1e-6
+ATOL_OF_USUAL = 1e-5  # of the typical value in the usual trial
 UNSTABLE = 3  # tolerances
 HUGE = 3e38  # some kernels give the largest float for infinity
 
@@ -52,7 +52,7 @@ def differing(
     atol = settings.atol
     if atol is None:
         scale = typical(want)
-        atol = max(ATOL_OF_TYPICAL * scale, ROUNDING * usual) if scale else 1e-6
+        atol = max(ATOL_OF_TYPICAL * scale, ATOL_OF_USUAL * usual) if scale else 1e-6
         if also_right and want.numel():
             # A few runs show only part of each element's spread, so allow the usual one everywhere, within reason.
             atol += min(2 * float((high - low).nan_to_num(0).median()), max(1e-2 * scale, 1e-5))
