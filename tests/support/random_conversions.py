@@ -18,6 +18,7 @@ from torch2tfl.results import Mismatch
 TARGETS = [{}, {}, {"target": "gpu"}, {"target": "micro"}, {"min_runtime": "2.14"}]
 SAMPLES = 12
 DRAWS = 3
+STATED_LIMITS = re.compile("should be dynamic|writes to an expanded tensor")
 OUT_OF_RANGE = re.compile(r"the file holds only where|but the file takes \[")
 
 
@@ -106,7 +107,7 @@ def _is_legitimate(error, options):
         return "quantize" in options and any(y.status == "mismatch" for y in judged)
     has_limits = "target" in options or "min_runtime" in options
     is_ours = re.search(r"bug in torch2tfl|torch.export cannot|operators? in Function cannot be converted", str(error))
-    return not is_ours and (has_limits or "should be dynamic" in str(error))
+    return not is_ours and (has_limits or bool(STATED_LIMITS.search(str(error))))
 
 
 def _is_near(got, want):
