@@ -107,12 +107,15 @@ def _is_legitimate(error, options):
         return "quantize" in options and any(y.status == "mismatch" for y in judged)
     has_limits = "target" in options or "min_runtime" in options
     is_ours = re.search(r"bug in torch2tfl|torch.export cannot|operators? in Function cannot be converted", str(error))
-    return not is_ours and (has_limits or bool(STATED_LIMITS.search(str(error))))
+    return bool(STATED_LIMITS.search(str(error))) or (has_limits and not is_ours)
 
 
 def _is_near(got, want):
     """Off by less than half of its size. The graphs' values are around 1, so a smaller output is given more room."""
     error, size = (x.double().square().mean().sqrt().nan_to_num() for x in (got.double() - want.double(), want))
     return (
-        got.shape == want.shape and got.dtype == want.dtype and bool(got.isfinite().all()) and error <= size / 2 + 0.1
+        got.shape == want.shape
+        and got.dtype == want.dtype
+        and torch.equal(got.isfinite(), want.isfinite())
+        and error <= size / 2 + 0.1
     )

@@ -22,6 +22,8 @@ class LocalSession:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         options["experimental_op_resolver_type"] = OpResolverType[RESOLVERS[kernels]]
+        if kernels == "reference":  # they stand for TFLite Micro's, which never overwrite an input
+            options["experimental_preserve_all_tensors"] = True
         with _as_refusal("load"):
             self._interpreter = Interpreter(model_path=str(path), num_threads=threads or default_threads(), **options)
         self._runners: dict[str, Any] = {}

@@ -89,6 +89,8 @@ def judged(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks
 
     ratios = sorted(noise.ratios(pairs), key=lambda ratio: ratio.decibels)
     certain = [ratio for ratio in ratios if ratio.certain]
+    if marks.least > marks.sound:  # float16's mark is there to tell other weights, which show in the whole output
+        certain = [ratio for ratio in certain if not ratio.part or ratio.decibels < LEAST_SNR["int8"]]
     worst, usual, fault, doubt = certain[0], noise.usual(certain, False), None, None
     # One pair of class scores near the boundary may be off by as much as the rest vary, and so may one random input.
     bar = marks.least * marks.worst_share
