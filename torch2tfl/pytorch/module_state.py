@@ -1,7 +1,7 @@
 """Running the caller's module without leaving a trace on it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,9 +20,10 @@ class Snapshot:
     global, such as a log.
     """
 
-    def __init__(self, module: torch.nn.Module, reach: Owner = Owner.MODULE) -> None:
+    def __init__(self, module: torch.nn.Module, reach: Owner = Owner.MODULE, holders: Iterable[Holder] = ()) -> None:
+        """`holders` spares the search for them, where they are known."""
         self._reach = reach
-        self.contents = {holder: holder.read() for holder in holders_of(module)}
+        self.contents = {holder: holder.read() for holder in holders or holders_of(module)}
 
     def changed(self) -> list[Holder]:
         changed = (holder for holder, contents in self.contents.items() if not holder.holds(contents))
@@ -51,7 +52,12 @@ def in_eval_mode(module: torch.nn.Module, reach: Owner = Owner.MODULE) -> Iterat
         snapshot.restore()
 
 
-def replace_tensors(module: torch.nn.Module, make: Callable[[torch.Tensor], torch.Tensor], parameters: bool) -> None:
+def replace_tensors(
+    module: torch.nn.Module,
+    make: Callable[[torch.Tensor], torch.Tensor],
+    parameters: bool,
+    holders: Iterable[Holder] = (),
+) -> None:
     """Bind the module's tensors to `make(tensor)`, keeping tied ones tied. A `Snapshot` undoes it."""
     made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -64,7 +70,7 @@ def replace_tensors(module: torch.nn.Module, make: Callable[[torch.Tensor], torc
             made[id(old)] = old, torch.nn.Parameter(new, requires_grad=False) if is_parameter else new
         return made[id(old)][1]
 
-    for holder in holders_of(module):
+    for holder in holders or holders_of(module):
         if holder.owner == Owner.MODULE and isinstance(holder, Slots | Items) and (old := holder.read()):
             new: Any = {key: replaced(x) for key, x in old.items()} if isinstance(old, dict) else [*map(replaced, old)]
             if not holder.holds(new):

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch2tfl.capture import Arguments
 from torch2tfl.fileformat.metadata import KeyPath
 from torch2tfl.pytorch import HALVES, Snapshot, in_eval_mode, pytrees, replace_tensors
+from torch2tfl.pytorch.holders import Holder
 from torch2tfl.verification.input_hints import InputHints
 from torch2tfl.verification.perturbation import Jitter
 
@@ -38,15 +39,19 @@ class Reference:
         self._module, self._prepare, self._jitter = module, prepare, jitter or contextlib.nullcontext()
         self._leaves, self._spec = pytrees.flatten(arguments)
         self.hints = InputHints()
+        self._holders: list[Holder] = []
 
     def __call__(
         self, inputs: Sequence[Tensor], keep: Callable[[dict[KeyPath, Any]], bool] = lambda outputs: True
     ) -> dict[KeyPath, Any] | None:
         """The outputs, or None if `keep` turns them down. A call that raises or is turned down leaves no state."""
-        before, kept = Snapshot(self._module), False
+        before, kept = Snapshot(self._module, holders=self._holders), False
+        self._holders = []
         try:
-            replace_tensors(self._module, torch.clone, parameters=False)
+            replace_tensors(self._module, torch.clone, parameters=False, holders=before.contents)
+            ready = Snapshot(self._module, holders=before.contents)
             result = self.in_place(inputs)
+            self._holders = [] if ready.changed() else list(before.contents)  # new state may hold further state
             outputs = {path: x.detach() if torch.is_tensor(x) else x for path, x in pytrees.by_path(result).items()}
             kept = keep(outputs)
             return outputs if kept else None
