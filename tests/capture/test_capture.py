@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import torch2tfl
-from support.converting import Function, assert_converts
+from support.converting import Apply, Function, assert_converts
 from torch2tfl import ConversionError
 from torch2tfl.capture.exportable import as_arguments, as_exportable
 from torch2tfl.capture.program import capture
@@ -24,15 +24,6 @@ class Detections:
 
 
 torch.export.register_dataclass(Detections, serialized_type_name="test_capture.Detections")
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def captured(source, args=(), kwargs=None):

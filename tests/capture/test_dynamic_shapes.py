@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 import torch2tfl
-from support.converting import Function
+from support.converting import Apply, Function
 from torch2tfl import ConversionError
 from torch2tfl.capture.program import capture
 
@@ -14,16 +14,7 @@ N = Dim("n", max=20)
 DYNAMIC = {0: Dim.DYNAMIC}
 
 
-class One(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-class Two(One):
+class Two(Function):
     def forward(self, x, y):
         return self.function(x, y)
 
@@ -102,13 +93,13 @@ def flatten_one_row(x):
 @pytest.mark.parametrize(("function", "rows"), [(flatten_by_length, 4), (flatten_by_length, 1), (flatten_one_row, 1)])
 def test_fixed_size_is_refused_with_its_line(function, rows):
     with pytest.raises(ConversionError, match="should be dynamic") as caught:
-        torch2tfl.convert(One(function), torch.randn(rows, 3), dynamic_shapes=[{0: N}])
+        torch2tfl.convert(Apply(function), torch.randn(rows, 3), dynamic_shapes=[{0: N}])
     assert caught.value.problems[0].line == function.__code__.co_firstlineno + 1
 
 
 @pytest.mark.parametrize("saved", [False, True])
 def test_guards_are_told_stored_and_enforced(saved, tmp_path):
-    source, args, spec = One(lambda x: x * 2 if x.shape[0] % 2 == 0 else x * 3), (torch.randn(4),), [DYNAMIC]
+    source, args, spec = Apply(lambda x: x * 2 if x.shape[0] % 2 == 0 else x * 3), (torch.randn(4),), [DYNAMIC]
     if saved:
         file = io.BytesIO()
         torch.export.save(torch.export.export(source, args, dynamic_shapes=spec), file)
@@ -123,7 +114,7 @@ def test_guards_are_told_stored_and_enforced(saved, tmp_path):
 
 def test_guard_narrows_a_declared_range():
     with pytest.warns(UserWarning, match="n is from 4 to 20"):
-        model = torch2tfl.convert(One(lambda x: x if x.shape[0] > 3 else -x), torch.randn(8), dynamic_shapes=[{0: N}])
+        model = torch2tfl.convert(Apply(lambda x: x if x.shape[0] > 3 else -x), torch.randn(8), dynamic_shapes=[{0: N}])
     with pytest.raises(ConversionError, match="from 4 to 20"):
         model(torch.randn(3))
 
@@ -136,7 +127,7 @@ def test_guards_about_strides_do_not_limit_the_file():
 
 
 def test_verification_catches_a_branch_on_size_one():
-    module = One(lambda x: x * 2 if x.shape[0] > 1 else x * 3)
+    module = Apply(lambda x: x * 2 if x.shape[0] > 1 else x * 3)
     with pytest.raises(ConversionError, match=r"(?s)On n = 1.*min=2"):
         torch2tfl.convert(module, torch.randn(4, 3), dynamic_shapes=[{0: N}])
     assert_runs(torch2tfl.convert(module, torch.randn(4, 3), dynamic_shapes=[{0: Dim("n", min=2)}]), module, (2, 3))
@@ -148,13 +139,13 @@ def test_verification_finds_the_smallest_size_that_runs():
         return x.relu()
 
     model = torch2tfl.convert(nn.ReLU(), torch.randn(12, 3), dynamic_shapes=[{0: N}], verify=False)
-    report = torch2tfl.verify(One(picky), model)
+    report = torch2tfl.verify(Apply(picky), model)
     tried = sorted(sizes["n"] for sizes in report.sizes)
     assert report and tried[0] == 5 and 12 in tried and tried[-1] == 20
 
 
 def test_a_size_as_output_is_a_number():
-    model = torch2tfl.convert(One(lambda x: (x + 1, x.shape[0] * 2)), torch.randn(3), dynamic_shapes=[{0: N}])
+    model = torch2tfl.convert(Apply(lambda x: (x + 1, x.shape[0] * 2)), torch.randn(3), dynamic_shapes=[{0: N}])
     assert [spec.shape for spec in model.signatures["serving_default"].outputs] == [("n",), ()]
     doubled = model(torch.randn(7))[1]
     assert (type(doubled), doubled) == (int, 14)

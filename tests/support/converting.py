@@ -24,6 +24,13 @@ class Function(torch.nn.Module):
         return self.function(*args)
 
 
+class Apply(Function):
+    """With one named argument, so that `dynamic_shapes` and input names are those of an ordinary module."""
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def convert(function, *args, dynamic=None):
     """The file's bytes. `dynamic` has an entry for each argument, as `dynamic_shapes` has."""
     module = Function(function).eval()

@@ -53,9 +53,7 @@ def requests(
 
 def attempts(asked: Mapping[Slot, Request]) -> list[dict[Slot, int]]:
     """The lengths to export the dynamic axes with, best first. Axes that an attempt leaves out are static."""
-    small = {slot for slot, request in asked.items() if request.example < 2}
-    named = {axis.size for slot in small if (axis := asked[slot].axis)}
-    small |= {slot for slot, request in asked.items() if request.axis and request.axis.size in named}
+    small = _shorter_than(2, asked)
     # With Dim.AUTO, a 1 may well be a channel count or a broadcast axis, which cannot grow.
     doubtful = {slot for slot in small if asked[slot].optional}
     result = []
@@ -66,11 +64,16 @@ def attempts(asked: Mapping[Slot, Request]) -> list[dict[Slot, int]]:
             if lengths not in result:
                 result.append(lengths)
     # A part of a short axis may have length 1, as after `chunk`, and that too fixes it.
-    short = {slot for slot, request in asked.items() if request.example < SHORT}
-    named = {axis.size for slot in short if (axis := asked[slot].axis)}
-    short |= {slot for slot, request in asked.items() if request.axis and request.axis.size in named}
+    short = _shorter_than(SHORT, asked)
     roomy = {at: _enlarged(one, ROOMY) if at in short else one.example for at, one in asked.items()}
     return result + [roomy] * (roomy not in result)
+
+
+def _shorter_than(length: int, asked: Mapping[Slot, Request]) -> set[Slot]:
+    """The axes whose example is, and those that share a size with one of them."""
+    short = {slot for slot, request in asked.items() if request.example < length}
+    named = {axis.size for slot in short if (axis := asked[slot].axis)}
+    return short | {slot for slot, request in asked.items() if request.axis and request.axis.size in named}
 
 
 def _enlarged(request: Request, stand_in: int) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch2tfl.errors import Problem
 from torch2tfl.ir.lazy import Symbol
-from torch2tfl.ir.sizes import symbols_in
+from torch2tfl.ir.sizes import static, symbols_in
 from torch2tfl.ir.values import SMALL, Constant, Value
 
 if TYPE_CHECKING:
@@ -66,6 +66,10 @@ class Node:
     @property
     def is_random(self) -> bool:
         return self.op.random or any(node.op.random for graph in self.subgraphs().values() for node in graph.walk())
+
+    @property
+    def is_static(self) -> bool:
+        return all(static(*x.shape) for x in (*self.inputs, *self.outputs) if x)
 
     @property
     def data(self) -> list[Value]:

@@ -73,8 +73,7 @@ class Weights:
             power = covariance.diagonal(dim1=1, dim2=2).flatten()[: weights.shape[1]]
             scales = _scales(node, weights, self._block_size, power)
         else:
-            block = self._block_size if bits == 4 else None
-            scales = cached((block, node.op.channel_axis), weights, lambda: _scales(node, weights, block, None))
+            scales = _scales_without_data(node, weights, self._block_size if bits == 4 else None)
         if bits == 4:
             encoding = Encoding("int4", Constant.of(scales, f"{weights.name}.scales"))
         elif one_scale:
@@ -92,8 +91,12 @@ class Weights:
 
 def rows_are_alike(node: Node, weights: Constant) -> bool:
     """Whether one scale for all would cost no row more than half a bit."""
-    scales = cached((None, node.op.channel_axis), weights, lambda: _scales(node, weights, None, None))
+    scales = _scales_without_data(node, weights, None)
     return bool(scales.min() >= scales.max() * 0.5**0.5)
+
+
+def _scales_without_data(node: Node, weights: Constant, block: int | None) -> Tensor:
+    return cached((block, node.op.channel_axis), weights, lambda: _scales(node, weights, block, None))
 
 
 def _scales(node: Node, weights: Constant, block: int | None, power: Tensor | None) -> Tensor:

@@ -42,9 +42,9 @@ class ModelFile:
         file.signatures  # noqa: B018 - a damaged record is refused now rather than at the first call
         return file
 
-    def new_session(self, kernels: str | None = None) -> Session:
+    def new_session(self) -> Session:
         """In a worker process. It is closed when this object goes."""
-        return Session(self.path, kernels=kernels or self.kernels)
+        return Session(self.path, kernels=self.kernels)
 
     @functools.cached_property
     def kernels(self) -> str:

@@ -40,8 +40,7 @@ class Case:
     got: Mapping[str, Tensor]
 
     def run(self, session: Session, trial: Trial) -> dict[str, Tensor]:
-        feed = {leaf.name: x for leaf, x in zip(self.leaves, trial.inputs, strict=True)}
-        return self.job.signature.run_tensors(session, feed)
+        return self.job.signature.run_tensors(session, trial.feed(self.leaves))
 
     def errors(self, outputs: Mapping[str, Tensor]) -> dict[str, float]:
         want = self.trials[-1].outputs
@@ -87,7 +86,7 @@ def insides_of(job: Job, leaves: Sequence[Tree], trials: Sequence[Trial]) -> Ite
             session = ProbingSession(job.file.path, job.file.kernels)
             job.prelude(session)
             for trial in trials:
-                job.signature.run_tensors(session, {x.name: y for x, y in zip(leaves, trial.inputs, strict=True)})
+                job.signature.run_tensors(session, trial.feed(leaves))
                 yield with_elements
 
 

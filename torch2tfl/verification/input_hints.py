@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from torch2tfl.verification.row_matching import MOST_ROWS
-
-_RANKING = {"topk", "sort", "argsort", "nms", "batched_nms"}
+from torch2tfl.verification.ties import RANKED
 
 
 class InputHints:
@@ -27,7 +26,7 @@ class InputHints:
 
     def note(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         name = function.partition(".")[0].strip("_")
-        if name in _RANKING and isinstance(indices := result[-1] if isinstance(result, tuple) else result, Tensor):
+        if name in RANKED and isinstance(indices := result[-1] if isinstance(result, tuple) else result, Tensor):
             at = 2 if name == "topk" else 1
             axis = kwargs.get("dim", args[at] if len(args) > at and isinstance(args[at], int) else -1)
             length = indices.shape[axis] if indices.ndim else 0

@@ -12,6 +12,7 @@ from torch2tfl.results import OutputReport
 from torch2tfl.verification import snr
 from torch2tfl.verification.row_matching import MOST_ROWS, matched_rows
 from torch2tfl.verification.snr import Judgement, Marks
+from torch2tfl.verification.tolerance import same_kind
 
 FEW_ROWS = 4  # which may all lie on a threshold
 
@@ -45,8 +46,8 @@ def judge_quantized(
 
 
 def _comparable(got: Tensor, want: Tensor, varying: int | None) -> bool:
-    kinds = {(x.is_floating_point(), x.is_complex(), x.dtype == torch.bool) for x in (got, want)}
-    return len(kinds) == 1 and len({tuple(n for a, n in enumerate(x.shape) if a != varying) for x in (got, want)}) == 1
+    shapes = {tuple(n for a, n in enumerate(x.shape) if a != varying) for x in (got, want)}
+    return same_kind(got, want) and len(shapes) == 1
 
 
 def _masked_alike(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ _PICKERS: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("sort", "argsort", "mode"), (1, -1)),
     **dict.fromkeys(("argmax", "argmin", "max", "min", "median", "nanmedian"), (1, None)),
 }
-_RANKED = {"nms": 1, "batched_nms": 1, "topk": 0, "sort": 0, "argsort": 0}  # the position of the scores
+RANKED = {"nms": 1, "batched_nms": 1, "topk": 0, "sort": 0, "argsort": 0}  # the position of the scores
 
 
 class TiesAsIn(TorchFunctionMode):
@@ -34,7 +34,7 @@ class TiesAsIn(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "").partition(".")[0]
-        if (at := _RANKED.get(name, len(args))) < len(args):
+        if (at := RANKED.get(name, len(args))) < len(args):
             args = (*args[:at], self._as_in_the_file(args[at]), *args[at + 1 :])
         result = func(*args, **kwargs)
         paired = isinstance(result, tuple)

@@ -77,3 +77,8 @@ def errors(got: Tensor, want: Tensor) -> Errors:
 def _real(values: Tensor) -> Tensor:
     real = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     return real.to(torch.float64, copy=True).clamp_(-HUGE, HUGE)
+
+
+def same_kind(got: Tensor, want: Tensor) -> bool:
+    """Both are floats, complex numbers, booleans or integers, of whatever width."""
+    return len({(x.is_floating_point(), x.is_complex(), x.dtype == torch.bool) for x in (got, want)}) == 1

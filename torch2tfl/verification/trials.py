@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,10 @@ class Trial:
     sizes: Sizes
     inputs: list[Tensor]
     outputs: dict[KeyPath, Any]
+
+    def feed(self, leaves: Sequence[Tree]) -> dict[str, Tensor]:
+        """The inputs by their names in the file."""
+        return {leaf.name: x for leaf, x in zip(leaves, self.inputs, strict=True)}
 
 
 def shape_at(leaf: Tree, chosen: Sizes) -> list[int]:

@@ -30,6 +30,7 @@ FEW = 1000  # wrong values that one flipped threshold may cause
 
 Outputs = dict[str, Tensor]
 
+_SHOWS_NOTHING = "Output {name} is {reason} in PyTorch, so comparing it shows nothing."
 _SIZE_ONE_HINT = (
     "Only sizes of 1 differ. torch.export assumes that no size is 1, so it misses a branch on one, and a squeeze(). "
     "Rewrite that, or declare a larger minimum, as in Dim(name, min=2)."
@@ -58,7 +59,6 @@ class _Verification:
         self.random = set(self.interface.random_outputs)
         weights, activations = job.file.quantized_types
         self.marks = snr.marks_for(weights, activations, settings)
-        self.calibrated = bool(self.marks and self.marks.shared_scales)
         if self.marks and (settings.rtol, settings.atol) != (None, None):
             reason = "a quantized file is judged by its signal-to-noise ratio"
             raise ConversionError(f"{reason}, so rtol and atol do not apply")
@@ -101,7 +101,7 @@ class _Verification:
                 except ModelError as error:
                     raise ConversionError(f"{self.name} fails on the calibration data: {error}") from error
                 settings = dataclasses.replace(self.settings, trials=0) if others else self.settings
-                near = self.calibrated
+                near = bool(self.marks and self.marks.shared_scales)  # calibrated
                 fresh, self.notices = fresh_trials(reference, example, self.leaves, self.interface, settings, near)
             self.ranked, self.real = reference.hints.ranked, len(real)
             break
@@ -121,8 +121,7 @@ class _Verification:
             self.job.prelude(session)
             for trial in self.trials:
                 label = trial.label
-                feed = {leaf.name: x for leaf, x in zip(self.leaves, trial.inputs, strict=True)}
-                self.got.append(self.signature.run_tensors(session, feed))
+                self.got.append(self.signature.run_tensors(session, trial.feed(self.leaves)))
             label = "closing"  # a corrupted heap often shows only when it is freed
             session.close()
         except ConversionError as error:
@@ -163,10 +162,8 @@ class _Verification:
             self.notices.append(_SIZE_ONE_HINT)
         sizes = list({tuple(trial.sizes.items()): trial.sizes for trial in self.trials if trial.sizes}.values())
         figures = list(outputs.values()), len(self.got), sizes
-        least, uneven = (
-            self.marks.least if self.marks else None,
-            any(t.label in self.outliers for t in self.trials if 1 in t.sizes.values()),
-        )
+        least = self.marks.least if self.marks else None
+        uneven = any(t.label in self.outliers for t in self.trials if 1 in t.sizes.values())
         return Report(*figures, self.failures, self.notices, least, real_inputs=self.real, uneven=uneven)
 
     def with_layers(self, report: Report) -> Report:
@@ -255,7 +252,7 @@ class _Verification:
         got = self.got[i][name]
         if got.shape != want.shape:
             return f"has shape {list(got.shape)} for PyTorch's {list(want.shape)}"
-        if _kind(got) != _kind(want):
+        if not tolerance.same_kind(got, want):
             return f"is {dtype_name(got.dtype)} for PyTorch's {dtype_name(want.dtype)}"
         others, usual = [other[name] for other in self.also_right[i]], self.usual.get(name, 0)
         return tolerance.differing(got, want, self.settings, others, usual)
@@ -285,7 +282,7 @@ class _Verification:
         status: Status = "mismatch" if faults else "match"
         self.failures += faults[:1]
         if not faults and (reason := self._why_uninformative(name)):
-            self.notices.append(f"Output {name} is {reason} in PyTorch, so comparing it shows nothing.")
+            self.notices.append(_SHOWS_NOTHING.format(name=name, reason=reason))
             status = "inconclusive"
         if not figures:
             return OutputReport(name, status)
@@ -300,15 +297,13 @@ class _Verification:
         judgements, reports = judge_quantized(trials, {name: shapes[name] for name in names}, self.ranked, marks), {}
         has_floats = any(one.report.snr_db is not None for one in judgements.values())
         for name, one in judgements.items():
-            reports[name], minor = (
-                one.report,
-                has_floats and one.report.snr_db is None and one.report.agreement is not None,
-            )
+            reports[name] = one.report
+            minor = has_floats and one.report.snr_db is None and one.report.agreement is not None
             self.outliers.update(one.outliers)
             if one.fault and not minor:
                 self.failures += [one.fault] * (one.fault not in self.failures)
             elif reason := one.fault or self._why_uninformative(name):
-                why = f"Output {name} is {reason} in PyTorch, so comparing it shows nothing."
+                why = _SHOWS_NOTHING.format(name=name, reason=reason)
                 self.notices.append(f"{one.fault} The float outputs decide." if one.fault else why)
                 reports[name] = dataclasses.replace(one.report, status="inconclusive")
             elif one.doubt and not minor:
@@ -340,7 +335,3 @@ def _pair(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
 
 def _shapes(outputs: Outputs) -> dict[str, torch.Size]:
     return {name: x.shape for name, x in outputs.items()}
-
-
-def _kind(x: Tensor) -> tuple[bool, bool, bool]:
-    return x.is_floating_point(), x.is_complex(), x.dtype == torch.bool

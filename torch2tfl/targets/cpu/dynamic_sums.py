@@ -8,6 +8,7 @@ from torch2tfl.ir import Node, Value
 from torch2tfl.ir.sizes import static
 from torch2tfl.ops import tfl
 from torch2tfl.transforms import RuleSet
+from torch2tfl.transforms.expansions.quantized import through_floats
 
 IN_FLOAT, IN_INT16 = RuleSet(), RuleSet()  # XNNPACK runs the first. The second is slower, and for integer-only files.
 
@@ -16,7 +17,7 @@ IN_FLOAT, IN_INT16 = RuleSet(), RuleSet()  # XNNPACK runs the first. The second 
 def in_float(node: Node) -> Value | None:
     if not _is_at_risk(node):
         return None
-    return tfl.quantize(node.again(tfl.dequantize(node.x), encoding=None), encoding=node.out.encoding)
+    return through_floats(node)
 
 
 @IN_INT16.rule(tfl.sum, tfl.mean)

@@ -7,6 +7,7 @@ from torch2tfl.ir.sizes import static
 from torch2tfl.ops import tfl
 from torch2tfl.targets.gpu.layers import with_groups_merged
 from torch2tfl.transforms import RuleSet
+from torch2tfl.transforms.expansions.quantized import stride_as_slice
 
 RULES = RuleSet()
 
@@ -31,13 +32,12 @@ def plain_pointwise_filter(node: Node) -> Value | None:
     """It runs an int8 filter of one tap as a linear layer, without its groups or stride."""
     if node.filter.dtype != torch.int8 or node.filter.shape[1:3] != (1, 1):
         return None
-    x, groups = node.x, node.x.shape[3] // node.filter.shape[3]
+    groups = node.x.shape[3] // node.filter.shape[3]
     if static(groups) and groups > 1:
         return node.again(filter=with_groups_merged(node.filter, groups, groups))
     if node.stride == [1, 1]:
         return None
-    skipping = tfl.strided_slice(x, begin=[0] * 4, end=list(x.shape), strides=[1, *node.stride, 1])
-    return node.again(x=skipping, stride=[1, 1])
+    return stride_as_slice(node)
 
 
 @RULES.rule()

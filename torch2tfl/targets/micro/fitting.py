@@ -7,7 +7,6 @@ import torch
 from torch2tfl.fileformat.schema import operator_name
 from torch2tfl.ir import Node, Op, Replacement, Rewrite, Value
 from torch2tfl.ir.dtypes import dtype_name
-from torch2tfl.ir.sizes import static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import casted, reshaped, transposed
 from torch2tfl.targets.kernel_table import Kernel, takes
@@ -26,7 +25,7 @@ def kernel_for(op: Op) -> Kernel | None:
 @RULES.rule()
 def fitted(node: Node) -> Replacement:
     op, kernel = node.op, kernel_for(node.op)
-    if not all(static(*x.shape) for x in (*node.inputs, *node.outputs) if x):  # it will be refused
+    if not node.is_static:  # it will be refused
         return None
     if not node.inputs or op.graphs or any(x and (x.dtype == torch.int64 or 0 in x.shape) for x in node.inputs):
         return None

@@ -1,4 +1,7 @@
-"""Keeping clear of what `faults.py` lists. This comes after quantization, and changes no integer that is computed."""
+"""Keeping clear of what `faults.py` lists. This comes after quantization, and changes no integer that is computed.
+
+Nodes of a dynamic size are left alone, as they will be refused.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +12,7 @@ from torch import Tensor
 from torch2tfl.fileformat.schema import operator_name
 from torch2tfl.ir import Constant, Node, Type, Value, mapped
 from torch2tfl.ir.dtypes import dtype_name
-from torch2tfl.ir.sizes import numel, static
+from torch2tfl.ir.sizes import numel
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import expanded, part, reshaped
 from torch2tfl.targets.micro import faults
@@ -17,6 +20,7 @@ from torch2tfl.targets.micro.faults import Axis
 from torch2tfl.targets.micro.kernels import MOST_PARTS
 from torch2tfl.transforms import RuleSet, ranks
 from torch2tfl.transforms.expansions.movement import joined_in_groups
+from torch2tfl.transforms.expansions.quantized import stride_as_slice
 
 RULES = RuleSet()
 
@@ -34,7 +38,7 @@ def plain_dense_layer(node: Node) -> Value | None:
         return reshaped(tfl.conv_2d(reshaped(x, (1, 1, rows, depth)), filter, bias, **options), node.out.shape)
     if _is_quantized(node) and x.dtype == torch.int16 and bias.dtype == torch.int32:
         return node.again(bias=mapped(torch.Tensor.long, "widened", replace(bias.encoding, dtype="int64"), bias))
-    if _is_static(node) and faults.dense_needs_matrix(dtype_name(x.dtype), x.ndim, depth):
+    if node.is_static and faults.dense_needs_matrix(dtype_name(x.dtype), x.ndim, depth):
         return reshaped(node.again(x=reshaped(x, (rows, depth))), node.out.shape)
     return None
 
@@ -51,8 +55,7 @@ def plain_convolution(node: Node) -> Value | None:
     if x.dtype == torch.int16 and node.bias.dtype == torch.int32:
         return None
     if faults.ignores_stride(axes):
-        skipping = tfl.strided_slice(x, begin=[0] * 4, end=list(x.shape), strides=[1, *node.stride, 1])
-        return node.again(x=skipping, stride=[1, 1])
+        return stride_as_slice(node)
     if faults.lacks_scratch(axes):
         return _without_margins(node, axes)
     if x.dtype == torch.int16 and node.dilation != [1, 1]:
@@ -107,7 +110,7 @@ def plain_transposed_convolution(node: Node) -> Value | None:
 @RULES.rule()
 def on_four_axes(node: Node) -> Value | None:
     name = "" if node.op.code is None else operator_name(node.op.code)
-    if not (node.data and faults.takes_fewer_axes(name, dtype_name(node.data[0].dtype)) and _is_static(node)):
+    if not (node.data and faults.takes_fewer_axes(name, dtype_name(node.data[0].dtype)) and node.is_static):
         return None
     return ranks.within_rank(node, faults.MOST_AXES)
 
@@ -117,7 +120,7 @@ def broadcast_beforehand(node: Node) -> Value | None:
     def widened(x: Value, other: Value) -> Value:
         return expanded(x, (*x.shape[:-2], other.shape[-2], 1)) if faults.loses_its_row(x.shape, other.shape) else x
 
-    if node.x.dtype != torch.int8 or not _is_static(node):
+    if node.x.dtype != torch.int8 or not node.is_static:
         return None
     inputs = [widened(node.x, node.y), widened(node.y, node.x)]
     return None if inputs == node.inputs else node.again(*inputs)
@@ -133,13 +136,8 @@ def _keeps_encoding(node: Node | None) -> bool:
     return bool(node and node.op is tfl.reshape and node.x.encoding == node.out.encoding)
 
 
-def _is_static(node: Node) -> bool:
-    """Any other is refused."""
-    return all(static(*x.shape) for x in (*node.inputs, *node.outputs) if x)
-
-
 def _is_quantized(node: Node) -> bool:
-    return bool(node.x.encoding) and _is_static(node)
+    return bool(node.x.encoding) and node.is_static
 
 
 def _axes(node: Node) -> list[Axis]:

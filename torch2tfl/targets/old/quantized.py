@@ -10,6 +10,7 @@ from torch2tfl.ir.sizes import numel
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import casted
 from torch2tfl.transforms import RuleSet
+from torch2tfl.transforms.expansions.quantized import through_floats
 
 RULES = RuleSet()
 
@@ -69,7 +70,7 @@ def int16_update_in_int32(node: Node) -> Value | None:
 def int16_gelu_in_float(node: Node) -> Value | None:
     if not _holds(node.x, "int16"):
         return None
-    return tfl.quantize(node.again(tfl.dequantize(node.x), encoding=None), encoding=node.out.encoding)
+    return through_floats(node)
 
 
 def _holds(value: Value, dtype: str) -> bool:

@@ -3,4 +3,4 @@
 Each is a rule, written once. A target names those that it needs in a `RuleSet`.
 """
 
-from torch2tfl.transforms.expansions import functions, integers, movement, reductions
+from torch2tfl.transforms.expansions import functions, integers, movement, quantized, reductions
