@@ -1,15 +1,14 @@
 """Patches, during export only, for functions whose own code export cannot follow, or only slowly."""
 
 import contextlib
-import functools
-import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+
+from torch2tfl.pytorch.claimed_functions import claimed_functions
 
 aten = torch.ops.aten
 
@@ -25,7 +24,7 @@ def export_patches() -> Iterator[None]:
             stack.callback(operator._dispatch_cache.clear)
             stack.enter_context(mock.patch.dict(operator.py_kernels, dict.fromkeys(keys, rule)))
             operator._dispatch_cache.clear()
-        stack.enter_context(_batched_nms_whole())
+        stack.enter_context(claimed_functions())
         # Its planner for einsum reads every size as a number. We plan the products ourselves.
         stack.enter_context(mock.patch.object(torch.backends.opt_einsum, "is_available", lambda: False))
         # A distribution checks its arguments with a Python `if` on their values.
@@ -74,38 +73,3 @@ def _istft_shape(*args: Any, **kwargs: Any) -> Tensor:
         length = size + (given.get("hop_length") or size // 4) * (spectrum.shape[-1] - 1) - margins
     dtype = spectrum.dtype if given.get("return_complex") else spectrum.dtype.to_real()
     return spectrum.new_empty((*spectrum.shape[:-2], length), dtype=dtype)
-
-
-@contextlib.contextmanager
-def _batched_nms_whole() -> Iterator[None]:
-    """torchvision's function branches on the number of boxes."""
-    if (module := sys.modules.get("torchvision.ops.boxes")) is None:
-        yield
-        return
-    _define()
-    # Models import the function by name, so the function itself has to change.
-    original, module.batched_nms.__code__ = module.batched_nms.__code__, _stand_in.__code__
-    try:
-        yield
-    finally:
-        module.batched_nms.__code__ = original
-
-
-def _stand_in(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    return torch.ops.torch2tfl_capture.batched_nms(boxes, scores, idxs, iou_threshold)
-
-
-@functools.cache
-def _define() -> None:
-    patched = sys.modules["torchvision.ops.boxes"].batched_nms
-    own = types.FunctionType(patched.__code__, patched.__globals__)  # for other threads, which call it during an export
-
-    @torch.library.custom_op("torch2tfl_capture::batched_nms", mutates_args=())
-    def batched_nms(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
-        return own(boxes, scores, classes, threshold)
-
-    @batched_nms.register_fake
-    def _(boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
-        torch._check(classes.ndim == 1, lambda: f"idxs should be a 1d tensor, got {classes.ndim}D")
-        torch._check(classes.shape[0] == boxes.shape[0], lambda: "idxs should have one element for each box")
-        return torch.ops.torchvision.nms(boxes, scores, threshold)
