@@ -22,7 +22,7 @@ from torch2tfl.model import Model, file_of
 from torch2tfl.options import Calibration, LanguageOptions, Options, Quantization, VerifyOptions
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
-from torch2tfl.quantize import Host, Samples, per_signature, quantize, stored
+from torch2tfl.quantize import Host, Samples, is_quantized, per_signature, quantize, stored
 from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, Verdict
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
@@ -62,7 +62,8 @@ def convert(source: Source, options: Options, progress: Progress = lambda *_: No
         settings = replace(settings, budget=options.quantization.min_snr if options.quantization else None)
         with run.stage("verify"):
             report = subject.judge(file, settings, run.real)
-            if report.uneven:  # without rounding, a fault shows for what it is
+            # Without rounding, a fault shows for what it is. A model that came quantized has no such form.
+            if report.uneven and not any(map(is_quantized, run.floats.values())):
                 unrounded = subject.judge(run.in_float(), VerifyOptions(trials=0, seed=settings.seed), {})
                 report = report if unrounded else unrounded
     model = Model(file, run.output_specs, subject.bundle)

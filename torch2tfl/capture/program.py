@@ -20,7 +20,7 @@ from torch2tfl.capture.size_limits import SizeLimits
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.metadata import DynamicSize, Interface, Tree
 from torch2tfl.ir.dtypes import dtype_name
-from torch2tfl.pytorch import export, in_eval_mode, pytrees, replace_tensors
+from torch2tfl.pytorch import ao, export, in_eval_mode, pytrees, replace_tensors
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -107,7 +107,7 @@ def _export(module: nn.Module, example: Arguments, asked: Mapping[Slot, Request]
         program, changes = export.export(module, args, kwargs, shapes if lengths else None)
     except Exception as error:
         raise _ExportFailed(str(error)) from error
-    notices = python_state.check(module, example, changes)
+    notices = python_state.check(module, example, changes) + ao.observer_notices(module)
     return _describe(module, program, {slot: asked[slot] for slot in lengths}, notices)
 
 

@@ -17,7 +17,7 @@ from torch2tfl.ir.values import SLAB, Box, Constant, Encoding, Part, SlabReader,
 def fold(node: Node, most: int | None = None) -> list[Value] | None:
     """The node's results, if they are constants. `most` elements may result, or by default few more than go in."""
     sources = list(filter(None, node.inputs))
-    if node.op.code is None or not node.op.folds or any(x.encoding for x in (*sources, *node.outputs)):
+    if not node.op.folds or any(x.encoding for x in (*sources, *node.outputs)):
         return None
     if all(static(*x.shape) and 0 in x.shape for x in node.outputs):
         return [Constant.of(torch.zeros(x.shape, dtype=x.dtype)) for x in node.outputs]

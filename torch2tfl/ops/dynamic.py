@@ -10,13 +10,13 @@ from torch2tfl.ir.dtypes import ANY
 from torch2tfl.ir.lazy import Tensor, torch
 
 
-@op(None, dtypes=ANY)
+@op(None, dtypes=ANY, folds=False)
 def define(x: Tensor, *, size: int) -> Tensor:
     """From here on, the symbol `size` is the one element of `x`, which has rank 0."""
     return x
 
 
-@op(None, result=lambda node: ((), torch.int32))
+@op(None, result=lambda node: ((), torch.int32), folds=False)
 def number(*, size: int) -> Tensor:
     """A symbolic number as a tensor, for the serializer to compute as it does an operator's sizes."""
     return torch.tensor(size, dtype=torch.int32)

@@ -9,6 +9,9 @@ from torch2tfl.ir.declaration import Index
 from torch2tfl.ir.dtypes import ANY
 from torch2tfl.ir.lazy import Tensor, torch
 
+# Weights that the model itself keeps in these dtypes have names that end so. The passes keep a constant's name.
+PACKED_INT8, PACKED_FLOAT16 = PACKED = "packed_int8", "packed_float16"
+
 
 def _dequantize_version(node: Node) -> int:
     if node.x.dtype in (torch.float16, torch.int16):

@@ -7,6 +7,7 @@ import torch
 from torch2tfl.ir import OPS, SMALL, Constant, Node, Value, constant
 from torch2tfl.ir.sizes import is_one, numel, same, static
 from torch2tfl.ops import tfl
+from torch2tfl.ops.quantized import PACKED
 from torch2tfl.ops.shaping import expanded, inverse, reshaped, transposed
 from torch2tfl.transforms import RuleSet, plain
 
@@ -101,6 +102,8 @@ def into_the_layer_after(layer: Node, rounded: bool = True) -> Value | None:
     if not node or layer.x.uses > 3 or not _own_weights(layer) or not same(layer.filter.shape[-1], layer.x.shape[-1]):
         return None
     if not same(node.x.shape[-1] if node.x.ndim else 0, layer.x.shape[-1]) or not (vector := _per_channel(node)):
+        return None
+    if layer.filter.name.endswith(PACKED):  # they would leave the values that the model has rounded them to
         return None
     if rounded and not _is_standardized(node.x) and _evens_out(node):
         return None

@@ -22,6 +22,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimConstraints, ShapeEnv, ShapeGuardPythonPrinter
 
 from torch2tfl.errors import Problem
+from torch2tfl.pytorch import ao
 from torch2tfl.pytorch.export_patches import export_patches
 from torch2tfl.pytorch.forward_monitor import Changes, monitored
 from torch2tfl.pytorch.holders import Owner
@@ -48,6 +49,7 @@ def export(
         stack.enter_context(in_eval_mode(module, Owner.USER))
         stack.enter_context(export_patches())
         stack.enter_context(_quiet())
+        stack.enter_context(ao.as_floats(module))
         changes = stack.enter_context(monitored(module))
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))

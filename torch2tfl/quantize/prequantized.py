@@ -1,4 +1,4 @@
-"""Keeping the scales of a model that torchao's PT2E flow has quantized."""
+"""Keeping the scales of a model that torch.ao or torchao's PT2E flow has quantized."""
 
 import numpy as np
 import torch
@@ -8,32 +8,51 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Encoding, Graph, Node, Scale, Value
 from torch2tfl.ops import tfl
 from torch2tfl.ops.quantization_support import QuantizedKernels
-from torch2tfl.options import FLOAT, INT8, INT16X8
-from torch2tfl.quantize.layers import as_filter, as_matrix, floats, readers_in, weights_of
+from torch2tfl.ops.quantized import PACKED, PACKED_FLOAT16, PACKED_INT8
+from torch2tfl.options import DYNAMIC_INT8, FLOAT, FP16, INT8, INT16X8, WEIGHTS_ONLY, Mode
+from torch2tfl.quantize.layers import as_filter, as_matrix, floats, groups_of, readers_in, weights_of
 from torch2tfl.quantize.plan import Choice, Plan, touches_floats
 from torch2tfl.quantize.ranges import encoding_of
 from torch2tfl.quantize.weights import encoded
 
 
 def is_quantized(graph: Graph) -> bool:
-    return any(node.op is tfl.fake_quantize for node in graph.walk())
+    return any(node.op is tfl.fake_quantize or _is_packed(node, *PACKED) for node in graph.walk())
+
+
+def _is_packed(node: Node, *kinds: str) -> bool:
+    weights = weights_of(node)
+    return bool(weights and weights.name.endswith(kinds))
 
 
 class Prequantized:
-    """An operator becomes an integer kernel where the model rounds all its inputs and its result."""
+    """An operator becomes an integer kernel where the model rounds all its inputs and its result.
+
+    A layer whose weights alone are rounded keeps them as they are, and takes floats.
+    """
 
     def __init__(self, graph: Graph, kernels: QuantizedKernels) -> None:
         self._kernels = kernels
         self.masks: dict[Value, float] = {}
         self.plan: Plan = {}
         self._readers = readers_in(graph)
+        self._static = any(node.op is tfl.fake_quantize for node in graph.walk())
         self._known: dict[Value, Encoding] = {}
         self._filters: dict[Value, Constant | None] = {}
         for node in graph.walk():
             if node.op is tfl.fake_quantize:
                 self._known[node.out] = encoding_chosen_by(node)
             elif touches_floats(node):
-                self.plan[node] = self._choose(node)
+                choice = self._choose(node)
+                self.plan[node] = choice if choice.mode.integer else self._with_floats(node, choice.reason)
+
+    @property
+    def mode(self) -> Mode:
+        """The one that describes the model best."""
+        modes = {choice.mode for choice in self.plan.values()}
+        if self._static:
+            return INT16X8 if INT16X8 in modes else INT8
+        return FP16 if modes <= {FP16, FLOAT} else DYNAMIC_INT8
 
     def encoding(self, value: Value, dtype: str) -> Encoding:
         if isinstance(value, Constant):
@@ -54,6 +73,18 @@ class Prequantized:
 
     def bias(self, node: Node, filter: Constant) -> Value | None:
         return node.bias
+
+    def _with_floats(self, node: Node, reason: str) -> Choice:
+        reason, weights, kernel = reason if self._static else "", weights_of(node), self._kernels.of(node)
+        if _is_packed(node, PACKED_FLOAT16):
+            return Choice(FP16, reason)
+        if not (weights and _is_packed(node, PACKED_INT8)) or (self._static and not self._kernels.hybrid):
+            return Choice(FLOAT, reason)
+        if not self._filters.setdefault(weights, _on_grid(node, weights)):
+            return Choice(FLOAT, "the weights are not symmetric 8-bit integers")
+        if node.op is tfl.gather or (kernel and kernel.hybrid and groups_of(node) == 1 and node.x not in self._known):
+            return Choice(DYNAMIC_INT8, reason)
+        return Choice(WEIGHTS_ONLY, reason or "TFLite has no fast kernel for floats with these 8-bit weights")
 
     def _choose(self, node: Node) -> Choice:
         kernel, weights = self._kernels.of(node), weights_of(node)

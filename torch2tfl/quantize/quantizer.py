@@ -8,7 +8,7 @@ import torch
 from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Graph, Node
 from torch2tfl.ops.quantization_support import QuantizedKernels
-from torch2tfl.options import INT8, INT16X8, Quantization
+from torch2tfl.options import Quantization
 from torch2tfl.quantize.calibration import Statistics
 from torch2tfl.quantize.calibration_data import Sample, Samples
 from torch2tfl.quantize.emitter import Recipe, emit
@@ -114,7 +114,7 @@ def _adopt(
     graph: Graph, options: Quantization | None, kernels: QuantizedKernels, samples: Samples | None
 ) -> tuple[Graph, Summary]:
     adopted = Prequantized(graph, kernels)
-    mode = INT16X8 if any(choice.mode is INT16X8 for choice in adopted.plan.values()) else INT8
+    mode = adopted.mode
     options = options or Quantization(mode.name)
     if samples or options.mode != mode.name or options.layers or options.min_snr:
         raise ConversionError(

@@ -79,7 +79,7 @@ class Trace(TorchFunctionMode):
             if any(y is x for x in written):
                 self._writers[y.untyped_storage()] = [step]
             self.steps.append(step)
-            self._observe(step, y)
+            self._observe(step, y.dequantize() if y.is_quantized else y)
         return result
 
     def _place(self, frame: FrameType, operator: str) -> Problem:

@@ -52,7 +52,7 @@ class Reference:
             ready = Snapshot(self._module, holders=before.contents)
             result = self.in_place(inputs)
             self._holders = [] if ready.changed() else list(before.contents)  # new state may hold further state
-            outputs = {path: x.detach() if torch.is_tensor(x) else x for path, x in pytrees.by_path(result).items()}
+            outputs = {path: _plain(x) for path, x in pytrees.by_path(result).items()}
             kept = keep(outputs)
             return outputs if kept else None
         finally:
@@ -72,6 +72,12 @@ class Reference:
             if _is_our_fault(error):
                 raise
             raise ModelError(error) from error
+
+
+def _plain(output: Any) -> Any:
+    if not torch.is_tensor(output):
+        return output
+    return output.dequantize() if output.is_quantized else output.detach()
 
 
 def _is_our_fault(error: Exception) -> bool:
@@ -112,7 +118,8 @@ class _InFloat32(TorchFunctionMode):
         if func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
         args = [_as_float32(arg) for arg in args]
-        kwargs = {key: _as_float32(arg) for key, arg in (kwargs or {}).items()}
+        names_weights = func is torch.ops.aten.quantized_lstm  # its `dtype` says how they are packed
+        kwargs = {key: arg if names_weights else _as_float32(arg) for key, arg in (kwargs or {}).items()}
         with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
             result = func(*args, **kwargs)
         self._hints.note(getattr(func, "__name__", ""), args, kwargs, result)

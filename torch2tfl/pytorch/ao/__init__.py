@@ -1,0 +1,37 @@
+"""Exporting models that torch.ao has quantized, which torch.export cannot trace.
+
+During export a quantized tensor is the floats that it stands for, rounded by `tfl.fake_quantize`, and a quantized
+operator is its float form. The quantizer turns these back into integer kernels with the model's own scales.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from torch2tfl.pytorch.ao.fake_quantizers import freeze_observers, observer_notices
+from torch2tfl.pytorch.ao.packed_weights import unpack_weights
+from torch2tfl.pytorch.ao.quantized_tensors import QuantizedTensors
+
+_QUANTIZED = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
+
+
+@contextlib.contextmanager
+def as_floats(module: torch.nn.Module) -> Iterator[None]:
+    """It needs `in_eval_mode` round it, which puts the module back. Any other model is left alone."""
+    freeze_observers(module)
+    if not (unpack_weights(module) or any(type(one).__module__.startswith(_QUANTIZED) for one in module.modules())):
+        yield
+        return
+    tensors, run = QuantizedTensors(module), torch.fx.Interpreter.run
+
+    def interpreted(interpreter: torch.fx.Interpreter, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(run, interpreter, *args, **kwargs)
+        return tensors.call(call) if interpreter.module is module else call()
+
+    vars(module)["_call_impl"] = functools.partial(tensors.call, module._call_impl)
+    with mock.patch.object(torch.fx.Interpreter, "run", interpreted):  # export does not call a GraphModule
+        yield
