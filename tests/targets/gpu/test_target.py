@@ -256,7 +256,7 @@ def test_state_and_branches_stay_right_on_the_cpu():
     model = convert(Counter(), ones)
     assert [model(x).tolist() for x in (ones, -ones, ones)] == [[2**31] * 2, [-2] * 2, [2**31 + 2] * 2]
     reasons = " ".join(finding.reason for finding in ACCELERATOR.rejections(read(model)))
-    assert "variables" in reasons and "branches" in reasons and not accelerator.run(bytes(model)).whole
+    assert "variables" in reasons and "branches" not in reasons and not accelerator.run(bytes(model)).whole
 
 
 class Mixed(nn.Module):

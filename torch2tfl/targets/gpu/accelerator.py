@@ -46,7 +46,8 @@ _VERSION = version_check("It takes this operator up to version {most}. Try anoth
 _STATE = "It has no variables. Pass the state in and out as arguments."
 _WHY_MISSING = dict.fromkeys(("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE"), _STATE) | {
     "WHILE": "It has no loops. Only those with a constant, modest number of steps can be unrolled.",
-    "IF": "It has no branches. Compute both, and choose with torch.where.",
+    "IF": "It has no branches, and both ways can be computed only where they give the same shapes, with no loop "
+    "and no size that depends on the data. Make them so, or decide outside the model.",
     "SHAPE": "It cannot compute with sizes. Make them static.",
     "RANGE": "It cannot compute with sizes. Make them static.",
 }

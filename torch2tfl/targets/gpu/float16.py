@@ -1,4 +1,4 @@
-"""Forms of masks and norms that survive float16, whose largest number is 65504."""
+"""Forms of masks that survive float16, whose largest number is 65504."""
 
 import functools
 import math
@@ -9,7 +9,6 @@ from torch2tfl.targets.gpu.constant_overflow import LARGEST
 from torch2tfl.transforms import RuleSet
 
 ABSORBING = -1e9  # a score that is added to this, or to less, leaves no trace in float32
-SQUARED_SAFELY = 16  # what a norm's data is scaled down to
 FARTHEST = 24  # nodes between a mask and its softmax
 _CARRIERS = (tfl.add, tfl.sub, tfl.mul, tfl.div, tfl.select, tfl.minimum, tfl.padv2, tfl.neg)
 
@@ -66,20 +65,6 @@ def mask_by_selecting(node: Node) -> Value | None:
         if LARGEST < abs(_number(depth)) < math.inf and x.dtype.is_floating_point:
             return tfl.select(tfl.equal(x, 0.0), 0.0, node.again())
     return None
-
-
-@RULES.rule(tfl.rsqrt, once=True)
-def root_of_scaled_squares(node: Node) -> Value | None:
-    """Squares overflow from 256 on. With s from the largest element, 1 / rms(x) is 1 / rms(x / s) / s."""
-    total = node.x.made_by(tfl.add)
-    mean = total and total.activation == "NONE" and _number(total.y) > 0 and total.x.made_by(tfl.mean)
-    squares = mean and mean.keep_dims and mean.x.made_by(tfl.square, tfl.mul)
-    if not (total and mean and squares) or squares.inputs[0] is not squares.inputs[-1]:
-        return None
-    largest = tfl.reduce_max(tfl.abs(squares.x), axes=mean.axes)
-    shrink = tfl.div(float(SQUARED_SAFELY), tfl.maximum(largest, float(SQUARED_SAFELY)))
-    power = mean.again(tfl.square(tfl.mul(squares.x, shrink)))
-    return tfl.mul(tfl.rsqrt(tfl.add(power, tfl.mul(tfl.square(shrink), total.y))), shrink)
 
 
 def _number(x: Value) -> float:

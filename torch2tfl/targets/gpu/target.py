@@ -3,10 +3,12 @@
 from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.targets.gpu import arithmetic, axis_workarounds, four_axes, indexing, layers, quantized
 from torch2tfl.targets.gpu.activation_overflow import overflows
+from torch2tfl.targets.gpu.branches import BOTH_WAYS
 from torch2tfl.targets.gpu.float16 import for_float16
 from torch2tfl.targets.gpu.fusion_barriers import with_barriers
 from torch2tfl.targets.gpu.limits import ACCELERATOR, CLASSIC
 from torch2tfl.targets.gpu.logic import in_floats, with_own_comparisons
+from torch2tfl.targets.gpu.norms import with_scaled_norms
 from torch2tfl.targets.gpu.unrolling import UNROLLING
 from torch2tfl.targets.target import Target
 from torch2tfl.transforms import RuleSet
@@ -15,8 +17,9 @@ from torch2tfl.transforms.overflow import overflow_risks
 
 TARGET = Target(
     (ACCELERATOR, CLASSIC),
-    before_fitting=(UNROLLING, narrowed),
+    before_fitting=(RuleSet(UNROLLING, BOTH_WAYS), narrowed),
     before_quantization=(
+        with_scaled_norms,
         for_float16,
         layers.with_tied_tables_split,
         RuleSet(arithmetic.RULES, indexing.RULES, layers.RULES),
