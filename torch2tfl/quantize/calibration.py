@@ -86,7 +86,7 @@ class Statistics(Interpreter):
     def __init__(self, graph: Graph, samples: Iterable[Sequence[Tensor]], with_histograms: bool) -> None:
         super().__init__(graph)
         self.histograms: dict[Value | Node, Histogram] = {}
-        self._with_histograms = with_histograms
+        self._with_histograms, self._entered = with_histograms, set[Graph]()
         self._moments: dict[Value | Node, tuple[Node, Moments]] = {}
         for sample in samples:
             self(sample)
@@ -95,7 +95,13 @@ class Statistics(Interpreter):
     def moments_of(self, node: Node) -> Moments | None:
         return self._moments.get(_input_key(node), (None, None))[1]
 
+    def one_sided(self) -> list[Node]:
+        """The branches that every sample took the same way."""
+        branches = (node for node in self.graph.walk() if node.op is tfl.if_)
+        return [node for node in branches if (node.then in self._entered) != (node.otherwise in self._entered)]
+
     def enter(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
+        self._entered.add(graph)
         self._count(zip(graph.inputs, inputs, strict=True))
 
     def call(self, node: Node, inputs: Sequence[Any], attrs: dict[str, Any]) -> Sequence[Tensor]:

@@ -107,7 +107,19 @@ def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Ho
         host.progress("meet the error budget", 0, 0)
         budget = Budget(graph, planner, ranges, weights, samples, held_out, judged, lambda p: host.load(build(p)))
         plan, snr = budget.meet(plan)
-    return build(plan), Summary(options.mode, before, _kept(plan), snr, options.modes[0].note)
+    notes = [options.modes[0].note, _on_one_sided(statistics.one_sided()) if statistics and static else ""]
+    return build(plan), Summary(options.mode, before, _kept(plan), snr, "\n".join(filter(None, notes)))
+
+
+def _on_one_sided(branches: list[Node]) -> str:
+    if not branches:
+        return ""
+    places = (node.origin.problem("") for node in branches)
+    lines = ", ".join(dict.fromkeys(f"{one.file}:{one.line}" if one.file else "a branch" for one in places))
+    return (
+        f"The calibration data takes only one way at {lines}. What follows has ranges for that way alone, and may be "
+        "clipped after the other. Add samples that take it."
+    )
 
 
 def _adopt(
