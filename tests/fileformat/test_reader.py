@@ -151,7 +151,7 @@ DAMAGED = {
     "short data": (lambda: with_tensor([3], buffer=1), "needs 12 bytes but has 8"),
     "missing callee": (lambda: packed(calling(5)), "does not have"),
     "cycle": (lambda: packed(calling(1), calling(2), calling(1)), "calls itself"),
-    "deep calls": (lambda: packed(*map(calling, range(1, 100)), RELU), "deep"),
+    "deep calls": (lambda: packed(*map(calling, range(1, 600)), RELU), "deep"),
     "doubling calls": (lambda: packed(*(calling(i, i) for i in range(1, 50)), RELU), "overlap or repeat"),
 }
 

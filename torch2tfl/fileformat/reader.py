@@ -16,8 +16,9 @@ import numpy as np
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat import schema, temporary
 from torch2tfl.fileformat.flatbuffer import BYTE, NUMBER, Damaged, Flatbuffer, Table
+from torch2tfl.fileformat.nesting import MAX_NESTING
 
-MAX_RANK, MAX_ELEMENTS, MAX_NESTING = 32, 1 << 56, 64
+MAX_RANK, MAX_ELEMENTS = 32, 1 << 56
 _SCALE, _ZERO_POINT = np.dtype("<f4"), np.dtype("<i8")
 _NO_SCALES, _NO_ZERO_POINTS = np.empty(0, _SCALE), np.empty(0, _ZERO_POINT)
 

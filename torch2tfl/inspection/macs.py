@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 from torch2tfl.fileformat import Damaged
+from torch2tfl.fileformat.nesting import room_for_nesting
 from torch2tfl.fileformat.reader import File, Operator, Tensor
 from torch2tfl.ir import Role
 from torch2tfl.ops.roles import DECLARED, LAYERS
@@ -40,6 +41,7 @@ class MacCounter:
         counters = ([x for x in graph.tensors if x.constant and _is_counter(x)] for graph in self._graphs)
         self._constants = [{x: int(x.array().item()) for x in some} for some in counters]
 
+    @room_for_nesting()
     def count(self, subgraph: int) -> tuple[int, bool]:
         """And whether it is exact. If not, a loop of unknown length counts once, and a branch as its dearest side."""
         self._exact = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -65,7 +66,7 @@ class Node:
 
     @property
     def is_random(self) -> bool:
-        return self.op.random or any(node.op.random for graph in self.subgraphs().values() for node in graph.walk())
+        return self.op.random or any(graph.is_random for graph in self.subgraphs().values())
 
     @property
     def is_static(self) -> bool:
@@ -94,6 +95,10 @@ class Graph:
     state: list[Constant] = field(default_factory=list)
     shared: list[Constant] = field(default_factory=list)  # weights that other signatures hold too
 
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return any(node.is_random for node in self.nodes)
+
     def pruned(self) -> Graph:
         """Without the nodes that no output needs. Every symbol in sight keeps its definition."""
         live, kept = set(self.outputs), []
@@ -113,11 +118,13 @@ class Graph:
         return list(dict.fromkeys(x for x in inputs if isinstance(x, Constant) and x.numel() > SMALL))
 
     def walk(self) -> Iterator[Node]:
-        """Every node, those of nested graphs too."""
-        for node in self.nodes:
-            for subgraph in node.subgraphs().values():
-                yield from subgraph.walk()
-            yield node
+        """Every node, after those of the graphs that it holds."""
+        pending, found = list(self.nodes), []
+        while pending:
+            found.append(node := pending.pop())
+            for name in node.op.graphs:
+                pending += node.attrs[name].nodes
+        return reversed(found)
 
     def nested(self) -> Iterator[Graph]:
         """This graph, and all that it holds."""

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 
 import torch
 
+from torch2tfl.fileformat.nesting import room_for_nesting
+
 _CALLERS_DTYPE: ContextVar[torch.dtype] = ContextVar("the caller's default dtype")
 
 
@@ -14,7 +16,7 @@ def plain_settings() -> Iterator[None]:
     """For our own arithmetic: no autocast or inference mode, and new tensors are float32 and on the CPU."""
     token = _CALLERS_DTYPE.set(_CALLERS_DTYPE.get(torch.get_default_dtype()))
     try:
-        with _settings(torch.float32):
+        with _settings(torch.float32), room_for_nesting():
             yield
     finally:
         _CALLERS_DTYPE.reset(token)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch2tfl.decomps.tracing.tensor import Cell, Traced, View, contents, traced, untraced, value_of
+from torch2tfl.decomps.tracing.tensor import Cell, Traced, View, contents, traced, value_of
 from torch2tfl.errors import Unsupported
 from torch2tfl.ir.sizes import same
 
@@ -82,7 +82,7 @@ def mutate(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         targets, results = [args[0]], functional(*args, **kwargs)
     for target, result in zip(targets, results if isinstance(results, tuple) else [results], strict=True):
         if torch.Tag.inplace_view in op.tags or (names and not same(target.numel(), result.numel())):
-            _become(target, result if not names else result.to(target.dtype, copy=True))
+            target.become((result if not names else result.to(target.dtype, copy=True)).cell)
         elif isinstance(target, list):
             for part, new in zip(target, result, strict=True):
                 part.cell.write(new.to(part.dtype))
@@ -109,13 +109,6 @@ def _mutate_others(
     if count == 1:
         return args[written[0]] if op._schema.returns[0].alias_info else results[0]
     return results[:count] or None
-
-
-def _become(x: Traced, other: Traced) -> None:
-    """Change a tensor's shape in place, as `squeeze_` does."""
-    with untraced():
-        x.data = Traced(other.cell)
-    x.cell = other.cell
 
 
 @functools.cache

@@ -86,9 +86,7 @@ class Checker:
         offset = source.meta["val"].storage_offset() if offset is None else offset
         while isinstance(source.target, OpOverload) and _share(source.meta["val"], source.all_input_nodes[:1]):
             source = source.all_input_nodes[0]
-        cell, base = traced(x).cell, source.meta["val"]
-        while cell.view:
-            cell = cell.view.parent
+        cell, base = traced(x).cell.base, source.meta["val"]
         if source.op == "placeholder":
             offset -= base.storage_offset()
         order = sorted(range(base.ndim), key=lambda axis: -self.example(base.stride(axis)))

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from torch2tfl.decomps.operands import as_tensor
-from torch2tfl.decomps.tracing.symbols import SYMBOLS, size_of
-from torch2tfl.decomps.tracing.tensor import emit, narrowed, traced, untraced, value_of, wrap
+from torch2tfl.decomps.tracing.symbols import SYMBOLS
+from torch2tfl.decomps.tracing.tensor import contents, emit, narrowed, traced, untraced, value_of, wrap
+from torch2tfl.decomps.tracing.ways import Pair, join, trace_way
+from torch2tfl.errors import Unsupported
 from torch2tfl.ir import Builder, Constant, Graph, Value, current_builder, with_inputs
-from torch2tfl.ir.sizes import Size, ceil_div, same, static, symbols_in
+from torch2tfl.ir.sizes import Size, ceil_div, static, symbols_in
 from torch2tfl.ops import tfl
 
 Region = Callable[..., Sequence[Tensor]]
@@ -19,16 +21,17 @@ BLOCK = 32  # WHILE copies all that it carries at every step, so a long scan col
 
 
 def branch(condition: Tensor, then: Region, otherwise: Region) -> list[Tensor]:
-    graphs, captured = _close([_trace(then, []), _trace(otherwise, [])])
-    results = emit(tfl.if_, [condition.bool().reshape(1), *map(wrap, captured)], then=graphs[0], otherwise=graphs[1])
-    outer = current_builder().definitions
-    for result, other in zip(results, graphs[1].outputs, strict=True):
-        value = value_of(result)
-        value.shape = tuple(
-            size if same(size, alternative) and all(s in outer for s in symbols_in(size)) else size_of(result, axis)
-            for axis, (size, alternative) in enumerate(zip(value.shape, other.shape, strict=True))
-        )
-    return [wrap(value_of(result)) for result in results]
+    """`then() if condition else otherwise()`. A way may write to tensors from outside it, and may return them."""
+    condition = condition.bool().reshape(1)
+    if (decided := contents(condition)) is not None:
+        return list((then if decided.item() else otherwise)())
+    test, ways = value_of(condition), (trace_way(then), trace_way(otherwise))
+
+    def choose(pairs: list[Pair]) -> Sequence[Value]:
+        graphs, captured = _close([_graph([], way.builder, [pair[i] for pair in pairs]) for i, way in enumerate(ways)])
+        return list(map(value_of, emit(tfl.if_, [*map(wrap, (test, *captured))], then=graphs[0], otherwise=graphs[1])))
+
+    return join(*ways, choose)
 
 
 def loop(condition: Callable[..., Tensor], body: Region, carried: Sequence[Tensor]) -> list[Tensor]:
@@ -87,13 +90,19 @@ def scan(
 
 
 def _trace(function: Region, like: Sequence[Tensor]) -> Graph:
-    outer = current_builder()
+    """A part of a loop."""
     inputs = [Value(x.shape, x.dtype) for x in like]
-    with Builder(origin=outer.origin) as builder:
-        builder.definitions.update(outer.definitions)
-        outputs = [value_of(narrowed(traced(x))) for x in function(*map(wrap, inputs))]
+    way = trace_way(lambda: function(*map(wrap, inputs)))
+    if way.written or way.reshaped:
+        raise Unsupported("A loop changes a tensor from outside it in place. Make that tensor one of those it carries.")
+    return _graph(inputs, way.builder, [value_of(wrap(value)) for value in way.values])
+
+
+def _graph(inputs: list[Value], builder: Builder, outputs: list[Value]) -> Graph:
+    outer = current_builder()
     # A graph defines every symbol that it may need, so that passes are free to use any size in it.
     shapes = [x.shape for node in builder.nodes for x in (*node.inputs, *node.outputs) if x]
+    shapes += [y.shape for y in outputs]
     used = {*symbols_in(shapes), *(symbol for node in builder.nodes for symbol in node.symbols())}
     imports = Builder(origin=outer.origin, verbatim=True)
     for symbol, value in outer.definitions.items():

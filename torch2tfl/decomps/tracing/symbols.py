@@ -49,6 +49,13 @@ class Symbols:
         bounds = -int_oo if low is None else low, int_oo if high is None else high
         self._environment.constrain_symbol_range(expression(number), *bounds)
 
+    def bounds(self, size: Any) -> tuple[int, int | None]:
+        """The least and the greatest that a size can be."""
+        if not is_symbolic(size):
+            return size, size
+        found = self._environment.bound_sympy(expression(size))
+        return int(max(found.lower, 0)), int(found.upper) if found.upper.is_Integer else None
+
     def describe(self, expr: Any) -> str:
         """The sizes that an expression depends on, in the user's terms."""
         names = {

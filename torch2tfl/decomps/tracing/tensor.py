@@ -1,7 +1,8 @@
 """The stand-in for a tensor. It holds a graph value, and knows which other stand-ins share its memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,41 @@ untraced = torch._C._DisableTorchDispatch
 _CPU = torch.device("cpu")
 
 
+_TWIN = (
+    "This reads a tensor that an in-place write may have changed: after an earlier decision, the two share memory in "
+    "one of its ways only.\nCall .clone() on the tensor before that write, or use the operator that is not in place."
+)
+
+
+class Unknown(Value):
+    """Contents that the file does not have. Only computing with them is refused, for this `reason`."""
+
+    __slots__ = ("reason",)
+
+    def __init__(self, like: Value, reason: str) -> None:
+        super().__init__(like.shape, like.dtype)
+        self.reason = reason
+
+
+@dataclass(eq=False)
+class Journal:
+    """What a nested graph has done to the tensors from outside it, with what each held before."""
+
+    depth: int  # the outermost graph, which has no journal, is at 1
+    cells: dict["Cell", tuple[Value, int]] = field(default_factory=dict)
+    reshaped: dict[int, tuple["Traced", "Cell"]] = field(default_factory=dict)  # by id, as == compares elements
+
+
+JOURNAL: ContextVar[Journal | None] = ContextVar("journal", default=None)
+
+
 @dataclass(eq=False)
 class Memory:
     """What a tensor and its views share."""
 
     writes: int = 0
     read_only: bool = False  # eager PyTorch shares it with a tensor that is not linked to it here
+    twins: tuple["Cell", ...] = ()  # the bases that it may be, depending on the ways that branches have taken
 
 
 @dataclass(frozen=True)
@@ -39,12 +69,20 @@ class View:
 class Cell:
     """The present contents of a tensor. A write goes up to the base at once, and down to other views when read."""
 
-    __slots__ = ("is_complex", "memory", "seen", "value", "view")
+    __slots__ = ("home", "is_complex", "memory", "seen", "value", "view")
 
     def __init__(self, value: Value, is_complex: bool = False, view: View | None = None) -> None:
         self.value, self.is_complex, self.view = value, is_complex, view
         self.memory: Memory = view.parent.memory if view else Memory()
         self.seen = self.memory.writes
+        self.home = JOURNAL.get()  # of the graph that it was made in
+
+    @property
+    def base(self) -> "Cell":
+        cell = self
+        while cell.view:
+            cell = cell.view.parent
+        return cell
 
     def read(self) -> Value:
         cell, stale = self, []
@@ -52,7 +90,10 @@ class Cell:
             stale.append((cell, cell.view))
             cell = cell.view.parent
         for cell, view in reversed(stale):
-            cell.value, cell.seen = value_of(view.forward(view.parent.copy())), cell.memory.writes
+            if isinstance(source := view.parent.value, Unknown):
+                cell._hold(Unknown(cell.value, source.reason))
+            else:
+                cell._hold(value_of(view.forward(view.parent.copy())))
         return self.value
 
     def write(self, contents: Tensor) -> None:
@@ -65,10 +106,22 @@ class Cell:
             changes.append((cell, value_of(contents)))
         self.memory.writes += 1
         for cell, value in changes:
-            cell.value, cell.seen = value, self.memory.writes
+            cell._hold(value)
+        for twin in self.memory.twins:
+            twin.replace(Unknown(twin.value, _TWIN))
+
+    def replace(self, value: Value) -> None:
+        """New contents for a base, with no effect on its twins."""
+        self.memory.writes += 1
+        self._hold(value)
 
     def copy(self) -> "Traced":
         return Traced(Cell(self.read(), self.is_complex))
+
+    def _hold(self, value: Value) -> None:
+        if (journal := JOURNAL.get()) and journal is not self.home:
+            journal.cells.setdefault(self, (self.value, self.seen))
+        self.value, self.seen = value, self.memory.writes
 
 
 class Traced(Tensor):
@@ -84,6 +137,14 @@ class Traced(Tensor):
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
         self.cell = cell
         return self
+
+    def become(self, cell: Cell) -> None:
+        """Change the shape in place, as `squeeze_` does."""
+        if (journal := JOURNAL.get()) and journal is not self.cell.home:
+            journal.reshaped.setdefault(id(self), (self, self.cell))
+        with untraced():
+            self.data = Traced(cell)
+        self.cell = cell
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -111,7 +172,10 @@ def traced(x: Tensor, name: str = "") -> Traced:
 
 
 def value_of(x: Tensor) -> Value:
-    return traced(x).cell.read()
+    value = traced(x).cell.read()
+    if isinstance(value, Unknown):
+        raise Unsupported(value.reason)
+    return value
 
 
 def narrow_dtype(dtype: torch.dtype) -> torch.dtype:
