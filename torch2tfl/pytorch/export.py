@@ -28,6 +28,7 @@ from torch2tfl.pytorch.forward_monitor import Changes, monitored
 from torch2tfl.pytorch.holders import Owner
 from torch2tfl.pytorch.locations import in_model_code, locate
 from torch2tfl.pytorch.module_state import in_eval_mode
+from torch2tfl.pytorch.vmap_patches import vmap_patches
 
 aten = torch.ops.aten
 NOWHERE = Problem("", "")
@@ -48,6 +49,7 @@ def export(
     with contextlib.ExitStack() as stack:
         stack.enter_context(in_eval_mode(module, Owner.USER))
         stack.enter_context(export_patches())
+        stack.enter_context(vmap_patches())
         stack.enter_context(_quiet())
         stack.enter_context(ao.as_floats(module))
         changes = stack.enter_context(monitored(module))
