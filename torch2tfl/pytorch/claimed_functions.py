@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,3 +67,18 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     torch._check(idxs.ndim == 1, lambda: f"idxs should be a 1d tensor, got {idxs.ndim}D")
     torch._check(idxs.shape[0] == boxes.shape[0], lambda: "idxs should have one element for each box")
     return torch.ops.torchvision.nms(boxes, scores, iou_threshold)
+
+
+@_claim("torchvision.models.detection.roi_heads")
+def paste_masks_in_image(masks: Tensor, boxes: Tensor, img_shape: Sequence[int], padding: int = 1) -> Tensor:
+    """It loops over the boxes, and reads each one's corners as numbers."""
+    torch._check(masks.shape[0] == boxes.shape[0], lambda: "there should be one mask for each box")
+    return masks.new_empty(masks.shape[0], 1, *img_shape)
+
+
+@_claim("torchvision.models.detection.roi_heads")
+def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
+    """It loops over the boxes, and reads each one's size as numbers."""
+    count, kinds = rois.shape[0], maps.shape[1]
+    torch._check(maps.shape[0] == count, lambda: "there should be one set of heatmaps for each box")
+    return maps.new_empty(count, 3, kinds, dtype=torch.float32).mT, maps.new_empty(count, kinds, dtype=torch.float32)
