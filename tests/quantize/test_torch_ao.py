@@ -222,3 +222,16 @@ def test_embeddings_stay_small(qconfig):
 def test_another_mode_is_refused():
     with pytest.raises(ConversionError, match="already quantized to dynamic-int8"):
         torch2tfl.convert(ao.quantize_dynamic(DYNAMIC["linear"]()), (torch.randn(2, 16),), quantize="fp16")
+
+
+def test_the_mark_allows_for_the_models_own_rounding_and_still_tells_other_weights():
+    def deep():
+        layers = [nn.Linear(256, 256) for _ in range(16)]
+        for layer in layers:
+            nn.init.normal_(layer.weight, std=0.14)
+        return ao.quantize_dynamic(nn.Sequential(*(part for layer in layers for part in (layer, nn.Tanh()))))
+
+    module, x = deep(), torch.randn(64, 256)
+    model = torch2tfl.convert(module, (x,))
+    assert 4 < snr(model(x), module(x)) < 10
+    assert not torch2tfl.verify(deep(), model, (x,))

@@ -92,7 +92,7 @@ class Prequantized:
         if kernel is None:
             return Choice(FLOAT, "TFLite has no integer kernel")
         keeps = self._kernels.picks(node) and len(set(given)) == 1 and len(given) == len(node.op.data(node.inputs))
-        result = self._rounded_to(node.out) or (given[0] if keeps else None)
+        result = self._rounded_to(node.out) or (given[0] if keeps or node.op is tfl.relu else None)
         if self._kernels.picks(node) and given == [None]:  # moving elements commutes with rounding them
             given = [self._rounded_to(floats(node.inputs)[0])]
         if not (given and result and all(x and x.dtype == result.dtype for x in given)):

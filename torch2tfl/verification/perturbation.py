@@ -18,9 +18,9 @@ class Jitter(TorchFunctionMode):
     values magnifies the error of their mean, and the phase of a negative real number is either pi or -pi.
     """
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, size: float = JITTER) -> None:
         super().__init__()
-        self._generator, self._size = torch.Generator().manual_seed(abs(number)), JITTER if number > 0 else -JITTER
+        self._generator, self._size = torch.Generator().manual_seed(abs(number)), size if number > 0 else -size
 
     def moved(self, x: Tensor, evenly: bool = False) -> Tensor:
         """Round numbers carry no rounding error, and code relies on that: floor(3.0) is 3."""

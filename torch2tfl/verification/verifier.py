@@ -16,7 +16,7 @@ from torch2tfl.fileformat.metadata import KeyPath, Tree
 from torch2tfl.ir.dtypes import dtype_name
 from torch2tfl.pytorch import pytrees
 from torch2tfl.results import Divergence, OutputReport, Report, Status
-from torch2tfl.verification import inputs, snr, tolerance
+from torch2tfl.verification import inputs, own_rounding, snr, tolerance
 from torch2tfl.verification.divergence import Case, examine, insides_of
 from torch2tfl.verification.job import Job
 from torch2tfl.verification.quantized import judge_quantized
@@ -106,6 +106,10 @@ class _Verification:
             self.ranked, self.real = reference.hints.ranked, len(real)
             break
         self.trials = [example, *others, *fresh]
+        if self.marks:
+            self.marks = own_rounding.marks_for(
+                self.marks, self.module, self.arguments, self.settings.seed, self.trials
+            )
         self.paths = self._match_outputs(example.outputs)
         self.want = [self._named(trial.outputs) for trial in self.trials]
         self.also_right = [[] for _ in self.trials]

@@ -12,20 +12,30 @@ from unittest import mock
 
 import torch
 
-from torch2tfl.pytorch.ao.fake_quantizers import freeze_observers, observer_notices
-from torch2tfl.pytorch.ao.packed_weights import unpack_weights
+from torch2tfl.pytorch.ao.fake_quantizers import fake_quantizers_of, freeze_observers, observer_notices
+from torch2tfl.pytorch.ao.packed_weights import has_packed_weights, unpack_weights
 from torch2tfl.pytorch.ao.quantized_tensors import QuantizedTensors
 
 _QUANTIZED = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
+
+
+def rounds(module: torch.nn.Module) -> bool:
+    """Whether it has quantized layers or fake quantizers."""
+    return _has_quantized_layers(module) or bool(fake_quantizers_of(module))
+
+
+def _has_quantized_layers(module: torch.nn.Module) -> bool:
+    return has_packed_weights(module) or any(type(one).__module__.startswith(_QUANTIZED) for one in module.modules())
 
 
 @contextlib.contextmanager
 def as_floats(module: torch.nn.Module) -> Iterator[None]:
     """It needs `in_eval_mode` round it, which puts the module back. Any other model is left alone."""
     freeze_observers(module)
-    if not (unpack_weights(module) or any(type(one).__module__.startswith(_QUANTIZED) for one in module.modules())):
+    if not _has_quantized_layers(module):
         yield
         return
+    unpack_weights(module)
     tensors, run = QuantizedTensors(module), torch.fx.Interpreter.run
 
     def interpreted(interpreter: torch.fx.Interpreter, *args: Any, **kwargs: Any) -> Any:

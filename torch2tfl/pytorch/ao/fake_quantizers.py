@@ -11,9 +11,13 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.pytorch.ao.grid import Grid
 
 
+def fake_quantizers_of(module: torch.nn.Module) -> list[tuple[str, Any]]:
+    return _instances(module, "fake_quantize", "FakeQuantize")
+
+
 def freeze_observers(module: torch.nn.Module) -> None:
     """Each fake quantizer rounds with the scale that it has now, and no observer looks at its input."""
-    for path, one in _instances(module, "fake_quantize", "FakeQuantize"):
+    for path, one in fake_quantizers_of(module):
         if not one.fake_quant_enabled.item():
             vars(one)["forward"] = _unchanged
             continue
@@ -30,7 +34,7 @@ def freeze_observers(module: torch.nn.Module) -> None:
 
 
 def observer_notices(module: torch.nn.Module) -> list[str]:
-    if not any(_is_observing(one) for _, one in _instances(module, "fake_quantize", "FakeQuantize")):
+    if not any(_is_observing(one) for _, one in fake_quantizers_of(module)):
         return []
     return [
         "The model's observers are on, so its scales move with every call. The file keeps the present ones. "

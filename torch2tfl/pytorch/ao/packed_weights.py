@@ -46,14 +46,19 @@ class Cell:
     hidden: Layer
 
 
-def unpack_weights(module: nn.Module) -> bool:
-    """Returns whether there were any. A `Snapshot` undoes it."""
-    found = False
-    for owner in module.modules():
-        for variables in (vars(owner), owner._buffers):
-            for name, value in [(name, value) for name, value in variables.items() if _is_packed(value)]:
-                variables[name], found = _unpacked(value, owner), True
-    return found
+def has_packed_weights(module: nn.Module) -> bool:
+    return bool(_places(module))
+
+
+def unpack_weights(module: nn.Module) -> None:
+    """A `Snapshot` undoes it."""
+    for owner, variables, name in _places(module):
+        variables[name] = _unpacked(variables[name], owner)
+
+
+def _places(module: nn.Module) -> list[tuple[nn.Module, dict[str, Any], str]]:
+    holders = ((owner, variables) for owner in module.modules() for variables in (vars(owner), owner._buffers))
+    return [(owner, variables, name) for owner, variables in holders for name, x in variables.items() if _is_packed(x)]
 
 
 def _is_packed(value: Any) -> bool:
