@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch2tfl import pipeline
@@ -17,10 +18,13 @@ from torch2tfl.model import Model, file_of
 from torch2tfl.options import Calibration, Options, VerifyOptions
 from torch2tfl.results import Findings, Report, progress_text
 from torch2tfl.runtime import start_worker
+from torch2tfl.sources.calibration import own_calibration
+from torch2tfl.sources.loading import named_source
 from torch2tfl.sources.source import Source
 from torch2tfl.sources.versions import untested_versions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Named = str | os.PathLike[str]  # a MODEL of the command line
 
 # Export, and our own stages, patch torch and set the warnings filters and the logging level for the whole process.
 _turn = threading.RLock()
@@ -36,17 +40,22 @@ def _with_options(function: Function) -> Function:
 
 
 @_with_options
-def convert(source: Exportables, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Model:
+def convert(
+    source: Exportables | Named, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Model:
     """Convert a module, given example inputs; an `ExportedProgram`; or a mapping of signature names to programs.
 
+    A string or a path is a MODEL of the command line, but for a pickle.
     Every refusal, and a mismatch, is a `ConversionError`.
     """
     chosen = Options(**options)
     with _guarded():
         if chosen.verification:
             start_worker()
-        with _progress_line(chosen.calibration is not None) as progress:
-            conversion = pipeline.convert(Source(source, *as_arguments(args, kwargs)), chosen, progress)
+        with _source(source, args, kwargs) as found:
+            chosen = _with_own_calibration(chosen, found)
+            with _progress_line(chosen.calibration is not None) as progress:
+                conversion = pipeline.convert(found, chosen, progress)
         conversion.refuse_mismatch()
         for notice in conversion.outcome.all_notices:  # in our turn, or another thread's export would swallow them
             warnings.warn(notice, stacklevel=2)
@@ -54,18 +63,22 @@ def convert(source: Exportables, args: Any = (), kwargs: Mapping[str, Any] | Non
 
 
 @_with_options
-def check(source: Exportables, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Findings:
+def check(
+    source: Exportables | Named, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Findings:
     """All that stands in the way of `convert` with these options, or keeps part of the model off the target.
 
     The result is true if nothing does. No numbers are compared.
     """
     chosen = Options(**options)
-    with _guarded(), _progress_line(chosen.calibration is not None) as progress:
-        return pipeline.check(Source(source, *as_arguments(args, kwargs)), chosen, progress)
+    with _guarded(), _source(source, args, kwargs) as found:
+        chosen = _with_own_calibration(chosen, found)
+        with _progress_line(chosen.calibration is not None) as progress:
+            return pipeline.check(found, chosen, progress)
 
 
 def verify(
-    source: Exportables,
+    source: Exportables | Named,
     model_or_path: Model | str | os.PathLike[str],
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
@@ -86,7 +99,26 @@ def verify(
     with _guarded():
         start_worker()
         file = file_of(model_or_path)
-        return pipeline.verify(Source(source, *as_arguments(args, kwargs)), file, settings, calibration)
+        with _source(source, args, kwargs) as found:
+            if calibration is None and any(file.quantized_types):
+                calibration = own_calibration(found)
+            return pipeline.verify(found, file, settings, calibration)
+
+
+@contextlib.contextmanager
+def _source(source: Exportables | Named, args: Any, kwargs: Any) -> Iterator[Source]:
+    """The caller's example inputs replace those of a named model."""
+    args, kwargs = as_arguments(args, kwargs)
+    if not isinstance(source, str | os.PathLike):
+        yield Source(source, args, kwargs)
+        return
+    with named_source(source) as found:
+        yield replace(found, args=args, kwargs=kwargs) if args or kwargs else found
+
+
+def _with_own_calibration(options: Options, source: Source) -> Options:
+    is_wanted = options.quantize and options.calibration is None and not options.language
+    return replace(options, calibration=own_calibration(source)) if is_wanted else options
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 import collections
 import dataclasses
 import io
-import warnings
 
 import pytest
 import torch
@@ -178,13 +177,6 @@ def test_bad_input(source, args, expected):
         captured(source, args)
 
 
-def test_torchscript_is_refused():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # TorchScript is deprecated
-        traced = torch.jit.trace(nn.ReLU(), X)
-    assert "TorchScript" in str(refusal(traced, X))
-
-
 def test_wrappers_are_taken_off():
     net = nn.Linear(3, 3)
     assert as_exportable(torch.compile(net, backend="eager")) is net
@@ -206,13 +198,6 @@ def test_a_packed_sequence_is_named():
 
     with pytest.raises(ConversionError, match="packed sequence"):
         torch2tfl.convert(Function(packed), (torch.randn(5, 2, 3), torch.tensor([5, 3])))
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_scripted_submodule_is_named():
-    network = torch.nn.Sequential(torch.nn.ReLU(), torch.jit.script(torch.nn.Linear(4, 4)))
-    with pytest.raises(ConversionError, match="1 of Sequential is TorchScript"):
-        torch2tfl.convert(network, torch.ones(4))
 
 
 @pytest.mark.parametrize(("args", "hint"), [((1, 4), r"torch.randn\(1, 4\)"), (X.numpy(), "torch.from_numpy")])

@@ -1,6 +1,5 @@
 """MODEL in every form, and --weights."""
 
-import argparse
 import sys
 from pathlib import Path
 
@@ -124,16 +123,6 @@ def test_program():
         load("cut.pt2")
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_files_mistaken_for_programs():
-    torch.jit.save(torch.jit.trace(nn.ReLU(), torch.ones(1)), "script.pt")
-    torch.save({"w": torch.ones(1)}, "state.pt")
-    with pytest.raises(ConversionError, match="TorchScript"):
-        load("script.pt")
-    with pytest.raises(WrongUsage, match=r"--weights state\.pt"):
-        load("state.pt")
-
-
 STATE = {"fc.weight": torch.full((4, 3), 2.0), "fc.bias": torch.zeros(4)}
 
 
@@ -167,8 +156,9 @@ def test_tied_weights_in_safetensors(name):
             {"fc.weight": torch.ones(2, 3), "head.bias": torch.ones(1)},
             r"missing: fc.bias\n.*extra: head.bias\n.*misshapen: fc.weight is \[2, 3\] in the file but \[4, 3\]",
         ),
-        ({"ema": STATE, "epoch": 1}, "the keys ema, epoch, but no state dict"),
-        ({"model": STATE, "args": argparse.Namespace()}, "pickled argparse.Namespace"),
+        ({"ema": None, "epoch": 1}, "no tensors, only ema, epoch"),
+        ({"net": {"other.weight": torch.ones(1)}}, r"under net, do not fit(.|\n)*extra: other.weight"),
+        ({f"model.{key}": x for key, x in (STATE | {"gate": torch.ones(1)}).items()}, "1 extra: gate"),
         (b"", "cannot read|neither"),
         (b"version https://git-lfs", "cannot read|neither"),
     ],

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE
 from torch2tfl.pytorch import pytrees
+from torch2tfl.pytorch.torchscript import without_torchscript
 
 Exportable = torch.nn.Module | ExportedProgram
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
@@ -22,8 +23,8 @@ def as_exportable(source: object) -> Exportable:
     """Refuse what is not a model, and take off the wrappers that only change how one is run."""
     if isinstance(source, ExportedProgram):
         return source
-    if isinstance(source, torch.jit.ScriptModule):
-        raise ConversionError("a TorchScript module cannot be exported. Convert the nn.Module that it was made from.")
+    if isinstance(source, torch.jit.ScriptModule) and not hasattr(source, "forward"):
+        raise ConversionError("the TorchScript module has no forward. Call its method from an nn.Module of your own.")
     if isinstance(source, type) and issubclass(source, torch.nn.Module):
         raise ConversionError(f"{source.__name__} is a class. Give an instance: {source.__name__}(...).")
     if not isinstance(source, torch.nn.Module):
@@ -32,10 +33,7 @@ def as_exportable(source: object) -> Exportable:
         return as_exportable(source.module)
     if "_orig_mod" in dict(source.named_children()):  # from torch.compile
         return as_exportable(source.get_submodule("_orig_mod"))
-    for path, submodule in source.named_modules():
-        if isinstance(submodule, torch.jit.ScriptModule):
-            hint = "Put the nn.Module that it was made from in its place."
-            raise ConversionError(f"{path} of {name_of(source)} is TorchScript, which cannot be exported. {hint}")
+    source = without_torchscript(source)
     for path, tensor in itertools.chain(source.named_parameters(), source.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor):
             raise ConversionError(f"{path} of {name_of(source)} is not initialised. Call the model once first.")

@@ -20,6 +20,7 @@ MODEL is one of these. Loading it runs its code.
   model.py:Name        a class, instance or function in a file
   package.module:Name  the same, in an importable module
   program.pt2          saved by torch.export.save
+  model.pt             TorchScript, or with --trust a whole pickled model
   {", ".join(f"{hub}:NAME" for hub in HUBS)}
 
 Exit status: 0 fine, 1 cannot convert or does not match, 2 wrong usage."""
@@ -47,7 +48,15 @@ model_options = _options(
         metavar="NAME=EXAMPLE:MIN..MAX",
         help="The example value of a dynamic size, its range, or both: height=224:32..512.",
     ),
-    option("--weights", type=FILE, help="A safetensors file or PyTorch checkpoint to load."),
+    option(
+        "--weights",
+        type=click.Path(exists=True, path_type=Path),
+        help="A PyTorch checkpoint or safetensors file to load, or the index or folder of its shards.",
+    ),
+    option(
+        "--weights-key", metavar="KEY", help="Which of a file's sets of weights, or of its pickled models, to take."
+    ),
+    option("--trust", is_flag=True, help="Load a whole pickled model, which runs the code that it names."),
     option("--model-arg", "model_args", multiple=True, metavar="KEY=VALUE", help="An argument for the constructor."),
 )
 verify_options = _options(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch2tfl.options import Options
 from torch2tfl.sources.arguments import Arguments
-from torch2tfl.sources.calibration import ArrayFiles, FromFunction
+from torch2tfl.sources.calibration import ArrayFiles, own_calibration
 from torch2tfl.sources.inputs import require_examples
 from torch2tfl.sources.loading import load_source
 from torch2tfl.sources.source import Source
@@ -22,4 +22,4 @@ def loaded(arguments: Arguments, options: Options) -> tuple[Source, Options]:
 
 
 def calibration_for(source: Source, path: Any) -> Any:
-    return ArrayFiles(path) if path else source.get_calibration and FromFunction(source.get_calibration)
+    return ArrayFiles(path) if path else own_calibration(source)

@@ -14,9 +14,9 @@ from torch2tfl.errors import WrongUsage
 # Each module in `hubs/` is a library of published models, and its name is their prefix.
 _MODULES = pkgutil.iter_modules([str(Path(__file__).with_name("hubs"))])
 HUBS = sorted((hub.name for hub in _MODULES), key=lambda name: name == "hf")
-MODEL_FORMS = "model.py, model.py:Name, package.module:Name, program.pt2" + "".join(f", {x}:NAME" for x in HUBS[:-1])
+MODEL_FORMS = "model.py, model.py:Name, package.module:Name, a saved model" + "".join(f", {x}:NAME" for x in HUBS[:-1])
 MODEL_FORMS += f" or {HUBS[-1]}:NAME"
-WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".torchscript", ".jit")
 ARRAY_SUFFIXES = (".npy", ".npz")
 
 _DTYPES = {
@@ -37,7 +37,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 @dataclass(frozen=True)
 class ModelArgument:
-    kind: str  # one of HUBS, "file", "module" or "program"
+    kind: str  # one of HUBS, "file", "module" or "saved"
     location: str
     name: str = ""
 
@@ -67,16 +67,24 @@ class Arguments:
     dims: dict[str, DimArgument]
     weights: Path | None
     model_args: dict[str, Any]
+    weights_key: str | None = None
+    trust: bool = False
 
     @property
     def files(self) -> list[Path]:
         """The files that these arguments name."""
-        model = Path(self.model.location) if self.model.kind in ("file", "program") else None
+        model = Path(self.model.location) if self.model.kind in ("file", "saved") else None
         return [path for path in (model, self.weights, *(given.file for given in self.inputs)) if path]
 
 
 def parse_arguments(
-    model: str, inputs: Texts = (), dims: Texts = (), weights: Path | None = None, model_args: Texts = ()
+    model: str,
+    inputs: Texts = (),
+    dims: Texts = (),
+    weights: Path | None = None,
+    model_args: Texts = (),
+    weights_key: str | None = None,
+    trust: bool = False,
 ) -> Arguments:
     given = [parse_input(text) for text in inputs]
     ranges = {name: _parse_dim(name, text) for name, text in _pairs("--dim", dims, "height=224:32..512").items()}
@@ -84,7 +92,10 @@ def parse_arguments(
         if not any(name in one.shape for one in given):
             raise WrongUsage(f"--dim {name}: no --input has a size of that name, as in --input {name},3,224,224")
     values = {key: _literal(text) for key, text in _pairs("--model-arg", model_args, "num_classes=10").items()}
-    return Arguments(parse_model(model), given, ranges, weights, values)
+    parsed = parse_model(model)
+    if weights_key is not None and not weights and parsed.kind != "saved":
+        raise WrongUsage("--weights-key has no effect without --weights")
+    return Arguments(parsed, given, ranges, weights, values, weights_key, trust)
 
 
 def parse_model(text: str) -> ModelArgument:
@@ -107,11 +118,11 @@ def parse_model(text: str) -> ModelArgument:
         return ModelArgument("module", location, name)
     if suffix == ".tflite":
         raise WrongUsage(f"{text} stands where MODEL belongs. The PyTorch model comes first, then the .tflite file.")
-    if (path / "config.json").is_file():
-        raise WrongUsage(f"{text} is a folder. If transformers saved it, write hf:{text}")
-    # Only the contents tell a program from a checkpoint or a TorchScript archive.
+    if (path / "config.json").is_file() or (path / "adapter_config.json").is_file():
+        raise WrongUsage(f"{text} is a folder. If transformers or PEFT saved it, write hf:{text}")
+    # Only the contents tell a program from TorchScript, a pickled model or a checkpoint.
     if not name and (path.is_file() or suffix in (".pt2", *WEIGHT_SUFFIXES)):
-        return ModelArgument("program", str(_existing(location)))
+        return ModelArgument("saved", str(_existing(location)))
     raise WrongUsage(f"cannot find the model '{text}'. MODEL is {MODEL_FORMS}.")
 
 

@@ -9,6 +9,7 @@ from torch2tfl.errors import ConversionError, as_refusal
 from torch2tfl.fileformat.metadata import Axis, Interface
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES
 from torch2tfl.sources.arrays import StoredArray, stored_arrays
+from torch2tfl.sources.source import Source
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class FromFunction:
         with as_refusal("get_calibration() failed"):
             data = self.get_calibration()
         return {key: _refusing(one) for key, one in data.items()} if _is_keyed(data, keys) else _refusing(data)
+
+
+def own_calibration(source: Source) -> Any:
+    return source.get_calibration and FromFunction(source.get_calibration)
 
 
 def _is_keyed(data: Any, keys: list[str]) -> bool:

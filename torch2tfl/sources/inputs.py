@@ -75,6 +75,14 @@ def apply_inputs(source: Source, given: list[InputArgument], dims: dict[str, Dim
         source.dynamic_shapes = _dynamic_shapes(source, requests, made, dims)
 
 
+def invented_like(blanks: tuple[Any, ...], model: nn.Module) -> tuple[Any, ...]:
+    """Positional examples, of which only the shapes and dtypes are known."""
+    names = parameter_names(model, len(blanks))
+    leaves, spec = pytrees.flatten(blanks)
+    named = zip((names[int(path[0])] for path in pytrees.paths(spec)), leaves, strict=True)
+    return pytrees.unflatten([_invent(name, list(x.shape), x.dtype, None, model) for name, x in named], spec)
+
+
 def require_examples(source: Source) -> None:
     if not (isinstance(source.model, nn.Module) or source.args or source.kwargs):
         return  # its graph has the shapes

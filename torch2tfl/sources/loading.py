@@ -1,35 +1,52 @@
 """From the command line's arguments to a model with its weights and examples."""
 
+import contextlib
 import importlib
-from pathlib import Path
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from unittest import mock
 
 from torch import nn
 
 from torch2tfl.capture import is_signatures
 from torch2tfl.errors import WrongUsage
-from torch2tfl.sources.arguments import HUBS, Arguments
+from torch2tfl.pytorch import plain_settings
+from torch2tfl.sources.arguments import HUBS, Arguments, parse_arguments
 from torch2tfl.sources.checksums import checking_loads
 from torch2tfl.sources.inputs import apply_inputs
-from torch2tfl.sources.program import load_program
 from torch2tfl.sources.python import load_python
-from torch2tfl.sources.randomness import RandomDraws, seed
+from torch2tfl.sources.randomness import RandomDraws, kept_generators, seed
+from torch2tfl.sources.saved import load_saved
 from torch2tfl.sources.source import Source
 from torch2tfl.sources.weights import load_weights, some
 
 
 def load_source(arguments: Arguments) -> Source:
     seed()
-    if arguments.model.kind == "program":
-        if arguments.weights or arguments.model_args:
-            raise WrongUsage("a saved program is already built, so --weights and --model-arg do not apply to it")
-        source = load_program(Path(arguments.model.location))
-    else:
-        source = _build(arguments)
+    source = load_saved(arguments) if arguments.model.kind == "saved" else _build(arguments)
+    if arguments.weights:
+        if not isinstance(source.model, nn.Module):
+            raise WrongUsage("--weights does not apply to exported programs. Load the weights before exporting.")
+        source.notices += load_weights(source.model, arguments.weights, arguments.weights_key)
     if arguments.inputs:
         if is_signatures(source.model):
             raise WrongUsage("--input does not apply to signatures, which have the inputs that they were exported with")
         apply_inputs(source, arguments.inputs, arguments.dims)
     return source
+
+
+@contextlib.contextmanager
+def named_source(model: str | os.PathLike[str]) -> Iterator[Source]:
+    """For a caller in Python, whose random generators, import path and logging are afterwards as they were."""
+    logger = logging.getLogger("transformers")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(sys, "path", list(sys.path)))
+        stack.callback(logger.setLevel, logger.level)
+        with kept_generators(), plain_settings():
+            source = load_source(parse_arguments(os.fspath(model)))
+        yield source
 
 
 def _build(arguments: Arguments) -> Source:
@@ -40,13 +57,8 @@ def _build(arguments: Arguments) -> Source:
             source = hub.load(model.location, model_args, pretrained)
         else:
             source = load_python(model, model_args)
-    if not isinstance(source.model, nn.Module):
-        if arguments.weights:
-            raise WrongUsage("--weights does not apply to exported programs. Load the weights before exporting.")
-        return source
-    if arguments.weights:
-        load_weights(source.model, arguments.weights)
-    elif model.kind != "hf" and (names := draws.parameters_of(source.model)):
+    is_watched = pretrained and model.kind != "hf" and isinstance(source.model, nn.Module)
+    if is_watched and (names := draws.parameters_of(source.model)):
         download = ", or --model-arg weights=DEFAULT" if model.kind == "torchvision" else ""
         source.notices.append(f"the model has random weights ({some(names, 3)}). Give --weights{download}.")
     return source

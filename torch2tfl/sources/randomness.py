@@ -1,7 +1,9 @@
 """Random weights: the same on every run, and noticed."""
 
+import contextlib
 import random
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,17 @@ def seed() -> None:
     """Always the same seed, whatever --seed says, so that `convert` and `verify` build the same model."""
     random.seed(0)
     np.random.seed(0)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
+
+
+@contextlib.contextmanager
+def kept_generators() -> Iterator[None]:
+    """Undoes `seed`, and all draws."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        yield
 
 
 class RandomDraws(TorchFunctionMode):

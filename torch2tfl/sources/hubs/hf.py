@@ -1,7 +1,9 @@
-"""Models from transformers, by hub name or folder."""
+"""Models from transformers, by hub name or folder, and PEFT adapters on them."""
 
+import contextlib
 import inspect
 import os
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -11,6 +13,7 @@ import torch
 
 from torch2tfl.errors import as_refusal, require
 from torch2tfl.pytorch import KeepingHalfWeights
+from torch2tfl.sources.adapters import Adapter
 from torch2tfl.sources.randomness import seed
 from torch2tfl.sources.source import Source
 from torch2tfl.sources.weights import some
@@ -32,26 +35,51 @@ _AXES = {
 def load(name: str, model_args: dict[str, Any], pretrained: bool) -> Source:
     transformers = require("transformers")
     transformers.logging.set_verbosity_error()
-    # Downloads keep their progress bars, which show on a terminal only.
-    transformers.logging.disable_progress_bar()
-    require("huggingface_hub").utils.enable_progress_bars()
-    with as_refusal(f"cannot load hf:{name}"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        # The class that saved the checkpoint has its head, where AutoModel would drop it.
-        saved_by = (config.architectures or ["AutoModel"])[0]
-        builder = getattr(transformers, saved_by, transformers.AutoModel)
-        seed()
+    with as_refusal(f"cannot load hf:{name}"), _only_download_bars(transformers):
         options = {"dtype": torch.float32, "trust_remote_code": False, **model_args}
-        # A float32 load in all but the copies. The loader's own threads would not be in the mode.
-        with KeepingHalfWeights(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
-            model, loaded = builder.from_pretrained(name, output_loading_info=True, **options)
+        if transformers.utils.find_adapter_config_file(name):
+            name, model, missing = _adapted(transformers, name, options)
+        else:
+            # A float32 load in all but the copies. The loader's own threads would not be in the mode.
+            with KeepingHalfWeights(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+                model, missing = _pretrained(transformers, name, options)
         for module in model.modules():
             if isinstance(module, transformers.PreTrainedModel):
                 module.config.use_cache = False
         source = Source(model, kwargs=_examples(transformers, name, model), axes=_AXES)
-    if pretrained and loaded["missing_keys"]:
-        source.notices.append(f"the checkpoint lacks weights, which are random: {some(sorted(loaded['missing_keys']))}")
+    if pretrained and missing:
+        source.notices.append(f"the checkpoint lacks weights, which are random: {some(sorted(missing))}")
     return source
+
+
+@contextlib.contextmanager
+def _only_download_bars(transformers: ModuleType) -> Iterator[None]:
+    """Those show on a terminal only."""
+    with contextlib.ExitStack() as stack:
+        if transformers.logging.is_progress_bar_enabled():
+            stack.callback(transformers.logging.enable_progress_bar)
+            transformers.logging.disable_progress_bar()
+            require("huggingface_hub").utils.enable_progress_bars()
+        yield
+
+
+def _pretrained(transformers: ModuleType, name: str, options: dict[str, Any], kind: str = "") -> tuple[Any, set[str]]:
+    """The model, and the weights that its checkpoint lacks. `kind` names its class."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    # The class that saved the checkpoint has its head, where AutoModel would drop it.
+    builder = getattr(transformers, kind or (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+    seed()
+    model, loaded = builder.from_pretrained(name, output_loading_info=True, **options)
+    return model, {*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])}
+
+
+def _adapted(transformers: ModuleType, name: str, options: dict[str, Any]) -> tuple[str, Any, set[str]]:
+    """The name of an adapter's base, the merged model, and the weights that neither has."""
+    adapter = Adapter(name)
+    base = adapter.base(options.pop("base", None))
+    with as_refusal(f"cannot load {base}, the base of hf:{name}, which --model-arg base=NAME would replace"):
+        model, missing = _pretrained(transformers, base, adapter.head_options() | options, adapter.model_class)
+    return base, adapter.merged_into(model), {key for key in missing if not adapter.holds(key)}
 
 
 def _examples(transformers: ModuleType, name: str, model: Any) -> dict[str, torch.Tensor]:
