@@ -30,6 +30,7 @@ def mask(kept):
         (lambda x: vmap(lambda row: DENSE(row).softmax(0), 1, -1)(x), randn(4, 5)),
         (lambda x: vmap(lambda image: CONV(image).relu())(x), randn(2, 2, 5, 5)),
         (lambda x: vmap(lambda row: (row.sort().values, x.sum()), chunk_size=2)(x), randn(3, 4)),
+        (lambda x: vmap(lambda one: (one * 2).add_(1).flatten().to(x.device))(x), randn(3, 2, 4)),
         (mask, torch.rand(2, 5) > 0.5),
     ],
 )

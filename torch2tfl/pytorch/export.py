@@ -27,6 +27,7 @@ from torch2tfl.pytorch.export_patches import export_patches
 from torch2tfl.pytorch.forward_monitor import Changes, monitored
 from torch2tfl.pytorch.holders import Owner
 from torch2tfl.pytorch.locations import in_model_code, locate
+from torch2tfl.pytorch.module_casts import module_casts
 from torch2tfl.pytorch.module_state import in_eval_mode
 from torch2tfl.pytorch.vmap_patches import vmap_patches
 
@@ -50,6 +51,7 @@ def export(
         stack.enter_context(in_eval_mode(module, Owner.USER))
         stack.enter_context(export_patches())
         stack.enter_context(vmap_patches())
+        stack.enter_context(module_casts())
         stack.enter_context(_quiet())
         stack.enter_context(ao.as_floats(module))
         changes = stack.enter_context(monitored(module))

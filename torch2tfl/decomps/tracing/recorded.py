@@ -129,6 +129,8 @@ class Checker:
         """Whether `reshape` or `contiguous` copies depends on strides, which only export's tensors have."""
         if not isinstance(x, Tensor) or not args or not traits(node.target).composite:
             return x
+        if torch._C._functorch.is_batchedtensor(x):  # under vmap, tensors show no memory
+            return x
         sources = [source for source in tree_leaves(args) if isinstance(source, Traced)]
         ours = any(traced(x).cell.memory is source.cell.memory for source in sources)
         theirs = _share(_listed(node.meta["val"])[position], node.all_input_nodes)
