@@ -235,3 +235,12 @@ def test_the_mark_allows_for_the_models_own_rounding_and_still_tells_other_weigh
     model = torch2tfl.convert(module, (x,))
     assert 4 < snr(model(x), module(x)) < 10
     assert not torch2tfl.verify(deep(), model, (x,))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_torchscript_of_a_quantized_model(traced):
+    data = samples(*IMAGE)
+    module = static(nn.Sequential(conv(), nn.Hardswish(), nn.Flatten(), nn.Linear(256, 8)), data)
+    model = torch2tfl.convert(torch.jit.trace(module, data[0]) if traced else torch.jit.script(module), (data[0],))
+    assert_all_integer(bytes(model))
+    assert snr(model(data[1]), module(data[1])) > 28

@@ -14,8 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch2tfl.pytorch.ao.grid import Grid
 from torch2tfl.pytorch.ao.operators import FLOAT_RESULT, QUANTIZED_RESULT
+from torch2tfl.pytorch.torchscript.translation import PACKAGE
 
 _QPARAM = re.compile("scale|zero_point", re.IGNORECASE)
+_KEEP_QPARAMS = ("torch.ao.", PACKAGE)  # elsewhere, a buffer of such a name may be state
 _GRID_ARGUMENT = re.compile("(output_|Y_)?(scale|zero_point)(_i)?")
 _INTEGERS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 _QUERIES: dict[str, Callable[[Tensor, Grid], Any]] = {
@@ -38,7 +40,7 @@ class QuantizedTensors(TorchFunctionMode):
         self._qparams = [
             (owner, name, x.item())
             for owner in module.modules()
-            if isinstance(owner, torch.fx.GraphModule) or type(owner).__module__.startswith("torch.ao.")
+            if isinstance(owner, torch.fx.GraphModule) or type(owner).__module__.startswith(_KEEP_QPARAMS)
             for name, x in owner._buffers.items()
             if _QPARAM.search(name) and x is not None and x.numel() == 1
         ]
