@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torch2tfl
-from support.converting import Apply, Function, assert_converts
+from support.converting import Apply, assert_converts
 from torch2tfl import ConversionError
 from torch2tfl.capture.exportable import as_arguments, as_exportable
 from torch2tfl.capture.program import capture
@@ -169,7 +169,6 @@ class DynamicCache:
         (nn.LazyLinear(3), X, "not initialised"),
         (Apply(lambda x: None), X, "returns no tensor"),
         (Apply(lambda x: (x, DynamicCache())), X, "use_cache=False"),
-        (Apply(lambda x: torch.tensor(x.numpy())), X, "NumPy"),
     ],
 )
 def test_bad_input(source, args, expected):
@@ -188,16 +187,6 @@ def test_distributions_in_forward(monkeypatch):
     assert_converts(lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x * 2), torch.randn(3))
     with pytest.raises(ValueError, match="scale"):
         torch.distributions.Normal(0.0, -1.0)
-
-
-def test_a_packed_sequence_is_named():
-    layer = torch.nn.LSTM(3, 4)
-
-    def packed(x, lengths):
-        return layer(torch.nn.utils.rnn.pack_padded_sequence(x, lengths))[1][0]
-
-    with pytest.raises(ConversionError, match="packed sequence"):
-        torch2tfl.convert(Function(packed), (torch.randn(5, 2, 3), torch.tensor([5, 3])))
 
 
 @pytest.mark.parametrize(("args", "hint"), [((1, 4), r"torch.randn\(1, 4\)"), (X.numpy(), "torch.from_numpy")])

@@ -106,10 +106,9 @@ def count_in_numpy(net, x):
     return x if net.calls[0] < 30 else -x
 
 
-def running_sum(net, x):
-    if "total" not in net.memory:
-        net.memory["total"] = torch.zeros_like(x)
-    return net.memory["total"].add_(x) * 1
+def count_in_a_dict(net, x):
+    net.memory["calls"] = net.memory.get("calls", 0) + 1
+    return x * net.memory["calls"]
 
 
 def warm_up_globally(net, x):
@@ -144,7 +143,7 @@ STATEFUL = {
     "growing buffer": (lambda: nn.Sequential(Net(joined, past=torch.ones(1, 4))), "self.0.past"),
     "shrinking list": (lambda: Net(lambda net, x: x * (net.left.pop() if net.left else 0), left=[1] * 30), "self.left"),
     "array": (lambda: Net(count_in_numpy, calls=np.zeros(1)), "self.calls.flat[0]"),
-    "dict": (lambda: Net(running_sum, memory={}), "self.memory['total']"),
+    "dict": (lambda: Net(count_in_a_dict, memory={}), "self.memory['calls']"),
     "submodule": (lambda: nn.Sequential(nn.ReLU(), Net(toggle, odd=True)), "self.1.odd"),
     "helper": (lambda: Net(lambda net, x: x * (net.clock.tick() < 99), clock=Clock()), "self.clock.ticks"),
     "record": (lambda: Net(lambda net, x: toggle(net.one, x), one=types.SimpleNamespace(odd=True)), "self.one.odd"),

@@ -1,9 +1,10 @@
 """From a module and its example inputs to an exported program, with the names and sizes of what goes in and out."""
 
+import contextlib
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,17 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from torch2tfl.capture import diagnosis, dynamic_shapes, python_state
+from torch2tfl.capture import attribute_state, diagnosis, dynamic_shapes, python_state
 from torch2tfl.capture.dynamic_shapes import Request, Slot
 from torch2tfl.capture.exportable import Arguments, Exportable, name_of, parameter_names
 from torch2tfl.capture.size_limits import SizeLimits
-from torch2tfl.errors import ConversionError
+from torch2tfl.errors import ConversionError, Unsupported
 from torch2tfl.fileformat.metadata import DynamicSize, Interface, Tree
 from torch2tfl.ir.dtypes import dtype_name
 from torch2tfl.pytorch import ao, export, in_eval_mode, pytrees, replace_tensors
+from torch2tfl.pytorch.dataclass_nodes import as_nodes
+from torch2tfl.pytorch.forward_monitor import Changes
+from torch2tfl.pytorch.numpy_patches import numpy_patches, reach_for
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -78,11 +82,9 @@ def _check_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
             raise ConversionError(f"input {path[0]} is sparse or nested, and a file takes only dense tensors")
         if not isinstance(value, torch.Tensor | int | float | str | None):
-            hint = "Give tensors, numbers or strings, in tuples, lists or dicts"
+            hint = "Give tensors, numbers or strings, in tuples, lists, dicts or dataclasses"
             if isinstance(value, np.ndarray):
                 hint = "Give a tensor, as torch.from_numpy makes"
-            elif is_dataclass(value):
-                hint += f", or call torch.export.register_dataclass({type(value).__name__}) first"
             raise ConversionError(f"input {path[0]} holds a value of type {type(value).__name__}. {hint}.")
 
 
@@ -97,18 +99,41 @@ def _blanks(args: tuple[Any, ...], kwargs: dict[str, Any], lengths: Mapping[Slot
 
 
 def _export(module: nn.Module, example: Arguments, asked: Mapping[Slot, Request], lengths: dict[Slot, int]) -> Captured:
-    args, kwargs = _blanks(*example, lengths)
+    """A model that leaves tensors in its attributes for the next call is exported again, with these as buffers."""
+
+    def described(program: ExportedProgram, changes: Changes) -> Captured:
+        notices = python_state.check(module, example, changes) + ao.observer_notices(module)
+        return _describe(module, program, {slot: asked[slot] for slot in lengths}, notices)
+
+    program, changes = _trace(module, example, lengths)
+    if variables := attribute_state.find(module, example, changes, list(program.constants.values())):
+        try:
+            with attribute_state.as_buffers(module, variables):
+                return described(*_trace(module, example, lengths))
+        except _ExportFailed as failure:
+            if not isinstance(failure.__cause__, attribute_state.StateChangesForm):
+                raise
+    return described(program, changes)
+
+
+def _trace(
+    module: nn.Module, example: Arguments, lengths: dict[Slot, int], numpy_failure: Exception | None = None
+) -> tuple[ExportedProgram, Changes]:
+    """NumPy is patched only for a model that turns out to need it."""
+    args, kwargs = as_nodes(_blanks(*example, lengths))
     # Every dynamic axis is exported as Dim.AUTO, and SizeLimits holds the result against what was declared. With a
     # named Dim, export would refuse over guards that only concern strides, and not say which line fixed a size.
     shapes = torch.export.ShapesCollection()
     for i, tensor in enumerate(leaf for leaf in pytrees.flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)):
         shapes[tensor] = {axis: Dim.AUTO for position, axis in lengths if position == i}
     try:
-        program, changes = export.export(module, args, kwargs, shapes if lengths else None)
+        with numpy_patches(numpy_failure) if numpy_failure else contextlib.nullcontext():
+            return export.export(module, args, kwargs, shapes if lengths else None)
     except Exception as error:
-        raise _ExportFailed(str(error)) from error
-    notices = python_state.check(module, example, changes) + ao.observer_notices(module)
-    return _describe(module, program, {slot: asked[slot] for slot in lengths}, notices)
+        if reach_for(error) <= reach_for(numpy_failure):
+            raise _ExportFailed(str(error)) from error
+        numpy_failure = error
+    return _trace(module, example, lengths, numpy_failure)
 
 
 def _explain(failures: Sequence[Exception], module: nn.Module, args: Any, kwargs: Any, enlarged: bool) -> Exception:
@@ -117,6 +142,8 @@ def _explain(failures: Sequence[Exception], module: nn.Module, args: Any, kwargs
     if not isinstance(first, _ExportFailed) or not isinstance(error, Exception):
         return first
     refusal = diagnosis.export_failure(error, module, name)
+    if isinstance(error, Unsupported):
+        refusal = diagnosis.refusal(f"{name} has a step that cannot be followed", refusal.problems[0], str(error))
     if not diagnosis.depends_on_values(error):
         leaves, spec = pytrees.flatten((args, kwargs))
         args, kwargs = pytrees.unflatten([x.detach().clone() if torch.is_tensor(x) else x for x in leaves], spec)
@@ -127,7 +154,7 @@ def _explain(failures: Sequence[Exception], module: nn.Module, args: Any, kwargs
         except Exception as eager_error:
             error, refusal = eager_error, diagnosis.rejection(eager_error, module, name, leaves)
         else:
-            if enlarged and refusal.problems[0].file:
+            if enlarged and refusal.problems[0].file and not isinstance(error, Unsupported):
                 (problem,) = refusal.problems
                 hint = f"{problem.hint}\nMake this line work for other sizes, or leave the size static."
                 refusal = diagnosis.refusal(f"{name} fixes a size that should be dynamic at 1", problem, hint)

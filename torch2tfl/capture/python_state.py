@@ -9,13 +9,14 @@ import collections
 import enum
 import itertools
 import warnings
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from torch2tfl.capture.exportable import Arguments, name_of
 from torch2tfl.capture.watched_numbers import watched
@@ -31,8 +32,8 @@ NAMES_TRIED = 16
 
 _SEQUENCES = (list, tuple, collections.deque)
 _HINT = """\
-A file keeps no Python state, so each of its calls would be the first. Keep this in a buffer (register_buffer) of a
-fixed shape, and choose with torch.where; or pass it in and return it. If it only sets the model up, call the model
+A file keeps only tensors whose number and shapes stay the same, so each of its calls would be the first. Keep this in
+such a tensor, and choose with torch.where; or pass it in and return it. If it only sets the model up, call the model
 once before converting it."""
 
 
@@ -73,7 +74,7 @@ class _State:
                     self.places[name], self.values[name] = (holder, key), _copied(value)
 
     def differences(self, other: "_State") -> list[str]:
-        return [name for name, x in self.values.items() if name not in other.values or not _same(x, other.values[name])]
+        return [name for name, x in self.values.items() if name not in other.values or not same(x, other.values[name])]
 
     def restore(self, changes: dict[str, Any]) -> None:
         self.snapshot.restore()
@@ -90,7 +91,7 @@ class _Experiment:
     def culprits(self, example: Arguments) -> list[str] | None:
         """The variables that change the results of later calls, or None if that cannot be told."""
         start = _State(self._module)
-        for earlier, self._inputs in ((_varied(example, 0), _varied(example, 1)), (example, example)):
+        for earlier, self._inputs in ((varied(example, 0), varied(example, 1)), (example, example)):
             start.restore({})
             if self._call(earlier) is not None:
                 break
@@ -105,13 +106,13 @@ class _Experiment:
             return None
 
         def upsets(state: _State, changes: dict[str, Any]) -> bool:
-            return (result := self._try(state, changes)) is not None and not _same(result, expected)
+            return (result := self._try(state, changes)) is not None and not same(result, expected)
 
-        if not _same(result := self._try(first, {}), expected):
-            if not _same(self._try(start, {}), expected):  # it differs from call to call for some other reason
+        if not same(result := self._try(first, {}), expected):
+            if not same(self._try(start, {}), expected):  # it differs from call to call for some other reason
                 return None
             undone = {name: start.values.get(name) for name in changed[:NAMES_TRIED]}
-            found = [name for name, x in undone.items() if not _same(self._try(first, {name: _copied(x)}), result)]
+            found = [name for name, x in undone.items() if not same(self._try(first, {name: _copied(x)}), result)]
             return found or changed or start.differences(first)
         second = _State(self._module)
         moving = [name for name in second.differences(first) if not _is_written_in_place(start, first, name)]
@@ -135,33 +136,38 @@ class _Experiment:
         return self._call(self._inputs)
 
     def _call(self, arguments: Arguments) -> list[Any] | None:
-        """The results, or None if the model raises. All calls get the same random draws."""
-        args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), arguments)
-        for generator, state in self._generators.items():
-            generator.write(state)
-        torch.default_generator.manual_seed(0)
-        try:
-            return tree_map_only(Tensor, torch.clone, tree_leaves(self._module(*args, **kwargs)))
-        except Exception:  # it is the model's own, about inputs or a state that we made up
-            return None
+        return eager_call(self._module, arguments, self._generators)
+
+
+def eager_call(module: nn.Module, arguments: Arguments, generators: Mapping[Draws, Any]) -> list[Any] | None:
+    """The results, or None if the model raises. All calls get the same random draws."""
+    leaves, spec = pytrees.flatten(arguments)
+    args, kwargs = pytrees.unflatten(tree_map_only(Tensor, lambda x: x.detach().clone(), leaves), spec)
+    for generator, state in generators.items():
+        generator.write(state)
+    torch.default_generator.manual_seed(0)
+    try:
+        return tree_map_only(Tensor, torch.clone, pytrees.flatten(module(*args, **kwargs))[0])
+    except Exception:  # it is the model's own, about inputs or a state that we made up
+        return None
 
 
 def _is_written_in_place(start: _State, first: _State, name: str) -> bool:
     """Whether the variable holds the same tensors after a call as before, whatever is in them."""
     old, new = (list(leaves_of(state.values.get(name))) for state in (start, first))
-    same = len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
-    return same and any(isinstance(x, Tensor) for x in new)
+    kept = len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
+    return kept and any(isinstance(x, Tensor) for x in new)
 
 
 def _is_kept(place: tuple[Slots, Any], kept: list[tuple[nn.Module, str, Any]]) -> bool:
     return any(place[0].thing is owner._buffers and place[1] == name for owner, name, _ in kept)
 
 
-def _varied(example: Arguments, seed: int) -> Arguments:
+def varied(example: Arguments, seed: int) -> Arguments:
     """Other inputs of the example's kind, as one of zeros would hide what a call leaves behind."""
     generator = torch.Generator().manual_seed(seed)
 
-    def varied(x: Any) -> Any:
+    def moved(x: Any) -> Any:
         if not isinstance(x, Tensor) or not x.numel():
             return x
         noise = torch.rand(x.shape, generator=generator, dtype=torch.float32)
@@ -171,7 +177,7 @@ def _varied(example: Arguments, seed: int) -> Arguments:
         return (low + noise * (max(high, 1) + 1 - low)).floor().to(x.dtype)
 
     leaves, spec = pytrees.flatten(example)
-    return pytrees.unflatten(list(map(varied, leaves)), spec)
+    return pytrees.unflatten(list(map(moved, leaves)), spec)
 
 
 def _copied(value: Any) -> Any:
@@ -186,7 +192,7 @@ def _like(sequence: Any, items: list[Any]) -> Any:
     return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
 
 
-def _same(a: Any, b: Any) -> bool:
+def same(a: Any, b: Any) -> bool:
     """Dicts and helper objects count as the same, as each of their entries is a variable of its own."""
     if a is b:
         return True
@@ -197,7 +203,7 @@ def _same(a: Any, b: Any) -> bool:
             return True
         return a.is_floating_point() and torch.allclose(a, b, 1e-5, 1e-6 * a.abs().nan_to_num(0, 0).max().item(), True)
     if isinstance(a, _SEQUENCES) and isinstance(b, _SEQUENCES):
-        return len(a) == len(b) and all(map(_same, a, b))
+        return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return np.array_equal(a, b)
     if isinstance(a, Real | str | bytes | set | enum.Enum) and isinstance(b, Real | str | bytes | set | enum.Enum):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch2tfl.decomps.registry import aten, register_decomp
+from torch2tfl.decomps.registry import aten, register_by_name, register_decomp
 from torch2tfl.decomps.tracing import regions
 from torch2tfl.ir.sizes import static
 
@@ -51,21 +51,25 @@ def _plain(activation: Callable[[Tensor], Tensor]) -> Cell:
 
 
 def _one_way(
-    cell: Cell, x: Tensor, weights: Weights, state: list[Tensor], backward: bool
+    cell: Cell, x: Tensor, weights: Weights, state: list[Tensor], backward: bool, valid: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
+    """A sequence's state stays as it is at the steps that are not `valid`."""
     projected, length = F.linear(x, weights.input, weights.input_bias), x.shape[0]
-    if static(length) and length <= LONGEST_UNROLLED:
-        rows, outputs = projected.flatten(0, 1).chunk(length), {}
-        for step in reversed(range(length)) if backward else range(length):
-            state = cell(rows[step], weights, state)
-            outputs[step] = state[0]
-        return torch.cat([outputs[step] for step in range(length)]).unflatten(0, x.shape[:2]), state
+    masks = [] if valid is None else [valid]
 
     def body(state: Sequence[Tensor], rows: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         new = cell(rows[0], weights, state)
+        if masks:
+            new = [torch.where(rows[1], *pair) for pair in zip(new, state, strict=True)]
         return new, new[:1]
 
-    state, (stacked,) = regions.scan(body, state, [projected], backward)
+    if static(length) and length <= LONGEST_UNROLLED:
+        rows, outputs = [part.flatten(0, 1).chunk(length) for part in (projected, *masks)], {}
+        for step in reversed(range(length)) if backward else range(length):
+            state, (outputs[step],) = body(state, [part[step] for part in rows])
+        return torch.cat([outputs[step] for step in range(length)]).unflatten(0, x.shape[:2]), state
+
+    state, (stacked,) = regions.scan(body, state, [projected, *masks], backward)
     return stacked, state
 
 
@@ -80,6 +84,7 @@ def _network(cell: Cell) -> Callable[..., tuple[Tensor, ...]]:
         train: bool,
         bidirectional: bool,
         batch_first: bool,
+        valid: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         starts, ways = [start] if isinstance(start, Tensor) else start, 1 + bidirectional
         each = len(parameters) // (layers * ways)
@@ -89,7 +94,9 @@ def _network(cell: Cell) -> Callable[..., tuple[Tensor, ...]]:
             for position in range(layer * ways, (layer + 1) * ways):
                 own = parameters[position * each : (position + 1) * each]
                 weights = Weights(*own) if has_biases else Weights(own[0], own[1], None, None, *own[2:])
-                output, state = _one_way(cell, x, weights, [s[position] for s in starts], position > layer * ways)
+                output, state = _one_way(
+                    cell, x, weights, [s[position] for s in starts], position > layer * ways, valid
+                )
                 outputs.append(output)
                 finals.append(state)
             x = torch.cat(outputs, -1)
@@ -98,7 +105,22 @@ def _network(cell: Cell) -> Callable[..., tuple[Tensor, ...]]:
     return rule
 
 
-register_decomp(aten.lstm.input)(_network(_lstm))
-register_decomp(aten.gru.input)(_network(_gru))
-register_decomp(aten.rnn_tanh.input)(_network(_plain(torch.tanh)))
-register_decomp(aten.rnn_relu.input)(_network(_plain(torch.relu)))
+_CELLS = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _plain(torch.tanh), "rnn_relu": _plain(torch.relu)}
+for _kind, _cell in _CELLS.items():
+    register_decomp(getattr(aten, _kind).input)(_network(_cell))
+
+
+@register_by_name("torch2tfl_capture::packed_rnn")
+def packed_rnn(
+    x: Tensor,
+    lengths: Tensor,
+    start: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    kind: str,
+    has_biases: bool,
+    layers: int,
+    bidirectional: bool,
+) -> list[Tensor]:
+    valid = (torch.arange(x.shape[0], dtype=torch.int32)[:, None] < lengths.int())[..., None]
+    output, *last = _network(_CELLS[kind])(x, start, weights, has_biases, layers, 0, False, bidirectional, False, valid)
+    return [torch.where(valid, output, 0), *last]

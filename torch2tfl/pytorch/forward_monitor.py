@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -16,9 +16,13 @@ from torch.nn.modules.module import _global_buffer_registration_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from torch2tfl.pytorch.holders import Holder, Owner, Variables, leaves_of
+from torch2tfl.pytorch.dataclass_nodes import as_instances, as_nodes
+from torch2tfl.pytorch.holders import Holder, Items, Owner, Slots, Variables, leaves_of
 from torch2tfl.pytorch.locations import in_model_code
 from torch2tfl.pytorch.module_state import Snapshot
+from torch2tfl.pytorch.numpy_patches import NumpyOperands, refuse_arrays_in
+from torch2tfl.pytorch.packed_sequences import PackedSequences
+from torch2tfl.pytorch.sparse_products import SparseProducts, set_sparse_tensors_aside
 
 _NO_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 _RECURRENT = ("_flat_weights", "_flat_weight_refs")
@@ -29,6 +33,7 @@ _DATA: Any = vars(torch._C.TensorBase)["data"]
 class Changes:
     holders: list[Holder]  # the Python state that a call changed, which the program does not follow
     buffers: list[tuple[torch.nn.Module, str]]  # those that it assigned to, which the program does follow
+    stored: set[tuple[int, Any]] = field(default_factory=set)  # where it left tensors: a container's id, and a key
 
 
 @contextlib.contextmanager
@@ -44,13 +49,34 @@ def monitored(module: torch.nn.Module) -> Iterator[Changes]:
         monitor.errors.append(make(*args, **kwargs))
         return monitor.errors[-1]
 
+    set_sparse_tensors_aside(module)
     # Export swaps the module's tensors before the call, and tidies its attributes after. A hook would miss a failure.
-    vars(module)["_call_impl"] = functools.partial(monitor.call, module, module._call_impl)
+    vars(module)["_call_impl"] = functools.partial(monitor.call, module, _followed(module._call_impl))
     with mock.patch.object(ShapeEnv, "_make_data_dependent_error", noted):
         yield monitor.changes
     for error in monitor.errors:
         if error.__traceback__ and in_model_code(error.__traceback__.tb_frame):  # the frame that caught it
             raise error
+
+
+def _followed(call: Callable[..., Any]) -> Callable[..., Any]:
+    """With what export cannot do itself: dataclasses, packed sequences, sparse matrices and NumPy's arrays."""
+    calling: list[bool] = []
+
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        if calling:  # a module may call itself
+            return call(*args, **kwargs)
+        args, kwargs = as_instances((args, kwargs))
+        calling.append(True)
+        try:
+            with SparseProducts(), PackedSequences(), NumpyOperands():
+                result = as_nodes(call(*args, **kwargs))
+        finally:
+            calling.clear()
+        refuse_arrays_in(result)
+        return result
+
+    return followed
 
 
 class _Monitor(TorchFunctionMode):
@@ -88,6 +114,9 @@ class _Monitor(TorchFunctionMode):
                 owner._buffers[name] = old
                 self.changes.buffers.append((owner, name))
         self.changes.holders.extend(one for one in self._before.changed() if not _is_derived(one, before[one]))
+        self.changes.stored.update(
+            place for one in self.changes.holders if one in before for place in _stored(one, before[one])
+        )
         held = set(map(id, leaves_of(list(before.values())))) if self._rebound else set()
         writes = [*((x, data) for x, data in self._rebound.values() if id(x) in held), *writes]
         if not (writes or self._rebound):
@@ -113,6 +142,15 @@ class _Monitor(TorchFunctionMode):
 
     def _present(self, x: Tensor) -> Tensor:
         return self._rebound.get(id(x), (x, x))[1]
+
+
+def _stored(holder: Holder, before: Any) -> list[tuple[int, Any]]:
+    """The places in one of the module's own holders that now have other tensors. A list is one place."""
+    if holder.owner != Owner.MODULE or not isinstance(holder, Slots | Items):
+        return []
+    now = holder.read()
+    new = {key: x for key, x in now.items() if x is not before.get(key)} if isinstance(now, dict) else {None: now}
+    return [(id(holder.thing), key) for key, x in new.items() if any(isinstance(y, Tensor) for y in leaves_of(x))]
 
 
 def _is_derived(holder: Holder, before: Any) -> bool:

@@ -1,6 +1,7 @@
 """Running the caller's module without leaving a trace on it."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -62,6 +63,9 @@ def replace_tensors(
     made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def replaced(old: Any) -> Any:
+        if type(old) is tuple or (isinstance(old, tuple) and hasattr(old, "_make")):
+            items = list(map(replaced, old))
+            return old if all(map(operator.is_, items, old)) else getattr(old, "_make", tuple)(items)
         is_parameter = isinstance(old, torch.nn.Parameter)
         if not isinstance(old, torch.Tensor) or (is_parameter and not parameters):
             return old

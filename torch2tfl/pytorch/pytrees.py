@@ -11,10 +11,18 @@ from torch.utils import _pytree as pytree
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.metadata import IN_FILE, Interface, Key, KeyPath, Tree
+from torch2tfl.pytorch.dataclass_nodes import DataclassNode, as_instances, as_nodes
 
-flatten = pytree.tree_flatten
-unflatten = pytree.tree_unflatten
 Spec = pytree.TreeSpec
+
+
+def flatten(value: Any) -> tuple[list[Any], Spec]:
+    """As PyTorch does, and through any dataclass."""
+    return pytree.tree_flatten(as_nodes(value))
+
+
+def unflatten(leaves: Iterable[Any], spec: Spec) -> Any:
+    return as_instances(pytree.tree_unflatten(leaves, spec))
 
 
 class Fields(dict[str, Any]):
@@ -24,6 +32,15 @@ class Fields(dict[str, Any]):
         if name not in self:
             raise AttributeError(name)
         return self[name]
+
+
+pytree.register_pytree_node(
+    Fields,
+    lambda fields: (list(fields.values()), list(fields)),
+    lambda values, keys: Fields(zip(keys, values, strict=True)),
+    serialized_type_name="torch2tfl.Fields",
+    flatten_with_keys_fn=lambda fields: ([(pytree.MappingKey(key), x) for key, x in fields.items()], list(fields)),
+)
 
 
 def constant(value: Any) -> Tree:
@@ -55,7 +72,8 @@ def by_path(value: Any) -> dict[KeyPath, Any]:
 
 def children(value: Any) -> dict[Key, Any] | None:
     """One level of a container, or None for a leaf."""
-    items, spec = flatten(value, is_leaf=lambda item: item is not value)
+    value = as_nodes(value)
+    items, spec = pytree.tree_flatten(value, is_leaf=lambda item: item is not value)
     return None if spec.is_leaf() else dict(zip(_container(spec)[2], items, strict=True))
 
 
@@ -140,6 +158,8 @@ def _unique(names: Iterable[str]) -> list[str]:
 
 def _container(spec: Spec) -> tuple[str, str, tuple[Key, ...]]:
     kind, context, count = spec.type, spec.context, spec.num_children
+    if kind is DataclassNode:
+        return "object", context[1].__name__, tuple(context[0])
     if kind is collections.namedtuple:
         return "namedtuple", context.__name__, context._fields
     if issubclass(kind, tuple) and len(getattr(kind, "__match_args__", ())) == count > 0:  # torch.return_types

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+LONGEST_SEQUENCE = 2**20
+
 
 def resized(example: Tensor, shape: Sequence[int]) -> Tensor:
     """The example cut or repeated to a shape. Positions go on counting, and a triangular mask stays one."""
@@ -18,9 +20,10 @@ def resized(example: Tensor, shape: Sequence[int]) -> Tensor:
         above = torch.ones(*shape[-2:], dtype=torch.bool).triu(1)
         first = example.flatten()
         return torch.where(above, first[1], first[0]).expand(*shape).clone()
+    is_ordered = _is_longest_first(example)
     for axis, length in enumerate(shape):
         example = example.index_select(axis, torch.arange(length) % example.shape[axis])
-    return example
+    return example.sort(descending=True).values if is_ordered else example
 
 
 def nudged(example: Tensor, generator: torch.Generator) -> Tensor:
@@ -42,6 +45,8 @@ def drawn(
         return base
     if table_rows:
         return torch.randint(table_rows, base.shape, generator=generator).to(base.dtype)
+    if _is_longest_first(model) and ("len" in name.lower() or model[0] > model[-1]):
+        return _lengths(base, generator)
     if "mask" in name.lower() and len(model.unique()) <= 2:
         return _padding_mask(model, base, generator)
     if base.dtype == torch.bool or (base.is_floating_point() and _is_two_valued(model)):
@@ -82,6 +87,15 @@ def _integers(example: Tensor, base: Tensor, generator: torch.Generator) -> Tens
     return torch.randint(low, min(high + 1, 2**63 - 1), base.shape, generator=generator).to(base.dtype)
 
 
+def _lengths(base: Tensor, generator: torch.Generator) -> Tensor:
+    """The longest stays, as a model may count on its filling the batch. They repeat only if the example's do."""
+    longest, count = int(base[0]), len(base) - 1
+    others = torch.randint(1, longest + 1, (count,), generator=generator)
+    if len(base.unique()) == len(base):
+        others = 1 + torch.randperm(longest - 1, generator=generator)[:count]
+    return torch.cat([base[:1], others.sort(descending=True).values.to(base.dtype)])
+
+
 def _padding_mask(example: Tensor, base: Tensor, generator: torch.Generator) -> Tensor:
     """Rows that begin as the example's do, and end in padding. Masks of any other pattern are kept."""
     first = example.flatten()[0]
@@ -108,6 +122,13 @@ def _is_two_valued(x: Tensor) -> bool:
 
 def _is_sorted(x: Tensor) -> bool:
     return x.dim() > 0 and x.shape[-1] > 2 and bool((x[..., 1:] >= x[..., :-1]).all())
+
+
+def _is_longest_first(x: Tensor) -> bool:
+    """As the lengths of sequences are, for packing."""
+    if x.dtype not in (torch.int32, torch.int64) or x.dim() != 1 or len(x) < 2:
+        return False
+    return bool((x.diff() <= 0).all() and x[-1] > 0 and x[0] <= LONGEST_SEQUENCE)
 
 
 def _counts_up(x: Tensor) -> bool:
