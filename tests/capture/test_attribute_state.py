@@ -104,7 +104,13 @@ def beside_harmless_state(net, x):
     net.calls += 1
     net.table = torch.arange(4.0) if net.table is None else net.table
     net.attention = x.softmax(-1)
+    net.logged = net.logged + net.attention.mean()
     return smooth(net, x) + net.table
+
+
+def handed_on(net, x):
+    y, net.older, net.old = net.older, net.old, x
+    return y + x
 
 
 def first_frame_differs(net, x):
@@ -149,8 +155,9 @@ KEPT = {
     "dataclass": lambda: Net(in_a_dataclass, memory=Memory(torch.ones(2, 4))),
     "helper": lambda: Net(lambda net, x: smooth(net.helper, x), helper=types.SimpleNamespace(level=torch.ones(2, 4))),
     "written in a tuple": lambda: Net(in_a_tuple, pair=tuple(ones(2))),
+    "handed on": lambda: Net(handed_on, old=torch.ones(2, 4), older=torch.zeros(2, 4)),
     "shows late": lambda: Net(spiking, potential=0),
-    "beside harmless state": lambda: Net(beside_harmless_state, level=0, calls=0, table=None),
+    "beside harmless state": lambda: Net(beside_harmless_state, level=0, calls=0, table=None, logged=torch.zeros(())),
 }
 
 
@@ -164,7 +171,7 @@ def test_consecutive_calls_match(kind):
         torch.testing.assert_close(model(x), reference(x))
 
 
-def test_what_is_only_written_is_no_variable():
+def test_what_reaches_no_result_is_no_variable():
     model = torch2tfl.convert(KEPT["beside harmless state"](), torch.randn(2, 4))
     assert operators(bytes(model)).count("ASSIGN_VARIABLE") == 1
 

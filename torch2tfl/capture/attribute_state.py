@@ -1,7 +1,7 @@
 """Tensors that `forward` keeps in plain attributes, and in the containers there, as buffers for the time of an export.
 
-Eager calls show which variables go on changing and are read. One that starts as something else than it ends as, such as
-None, starts as zeros, provided that calls from there give the same results and leave the same state.
+Eager calls show which variables go on changing and reach a result. One that starts in another form than it keeps,
+such as None, starts as zeros, provided that calls from there give the same results and leave the same state.
 """
 
 import collections
@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from torch2tfl.capture.dependence import Dependence
 from torch2tfl.capture.exportable import Arguments
 from torch2tfl.capture.python_state import eager_call, same, varied
 from torch2tfl.pytorch import Snapshot, in_eval_mode, pytrees, replace_tensors
@@ -140,8 +139,11 @@ class _Search:
             return []
         old = self._now()
         versions = {id(x): x._version for leaves, _ in old.values() for x in leaves if _has_version(x)}
-        with _Reads() as reads:
-            result = self._call(self._settling)
+        dependence, arguments = Dependence(), self._arguments(self._settling)
+        for place, (leaves, _) in old.items():
+            dependence.mark(leaves, place)
+        with dependence:
+            result = eager_call(self._module, arguments, self._generators)
         if result is None:
             return []
         new, moving, flags = self._now(), [], []
@@ -155,9 +157,12 @@ class _Search:
                 self._moves(place, old[place], new[place], versions)
                 or (place in read and place in self._stored and _same_form(first, old[place]))
             ):
-                used = reads.seen | {id(x) for other, (xs, _) in new.items() if other != place for x in xs}
-                if place in read or any(id(x) in used for x in leaves if _is_dense(x)):
-                    moving.append(Variable(self._holders[place[0]], place[1], _start(first, old[place]), spec))
+                moving.append(Variable(self._holders[place[0]], place[1], _start(first, old[place]), spec))
+        live = set(dependence.marks([*result, *self._module.buffers()]))
+        live |= set() if dependence.is_complete else dependence.read | read
+        for _ in moving:  # one may hand its value on to another
+            live = live.union(*(dependence.marks(new[one.place][0]) for one in moving if one.place in live))
+        moving = [one for one in moving if one.place in live]
         insides = tuple(one.name + mark for one in moving for mark in ".[")
         moving = [one for one in moving if not one.name.startswith(insides)]
         # A flag may say whether the state has been set up.
@@ -206,19 +211,12 @@ class _Search:
         return _values(Snapshot(self._module, holders=self._start.contents))
 
     def _call(self, step: int, scale: float = 1) -> list[Any] | None:
+        return eager_call(self._module, self._arguments(step, scale), self._generators)
+
+    def _arguments(self, step: int, scale: float = 1) -> Arguments:
         leaves, spec = pytrees.flatten(varied(self._example, step) if self._vary else self._example)
         leaves = [x * scale if isinstance(x, Tensor) and x.is_floating_point() else x for x in leaves]
-        return eager_call(self._module, pytrees.unflatten(leaves, spec), self._generators)
-
-
-class _Reads(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[int] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.update(map(id, tree_leaves((args, kwargs))))
-        return func(*args, **(kwargs or {}))
+        return pytrees.unflatten(leaves, spec)
 
 
 def _values(snapshot: Snapshot) -> dict[_Place, _Flat]:
