@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from torch2tfl.errors import ConversionError, Problem
+from torch2tfl.errors import ConversionError, Problem, one_line
 from torch2tfl.ir.dtypes import dtype_name
 from torch2tfl.pytorch import locate
+from torch2tfl.pytorch.decisions import Undecidable
 
 _VALUE_DEPENDENT = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
 
-_BRANCH_HINT = """\
-A graph cannot hold a Python `if`, loop or `int()` on a tensor's value. Use torch.cond or torch.where for a branch,
-and torch.while_loop for a loop. If the condition always holds, say so ahead of this line with torch._check."""
+CHECKS_SHOWN = 4
+
+_VALUE_HINT = "This step needs a tensor's values while the model is traced. Write it with PyTorch's operators."
 
 
 def refusal(summary: str, place: Problem, hint: str) -> ConversionError:
@@ -24,7 +25,18 @@ def refusal(summary: str, place: Problem, hint: str) -> ConversionError:
 
 
 def depends_on_values(error: BaseException) -> bool:
+    if isinstance(error, Undecidable):
+        return True
     return type(error).__name__ in _VALUE_DEPENDENT or "Could not guard on data-dependent" in str(error)
+
+
+def on_checks(places: Sequence[Problem]) -> list[str]:
+    """The notice of the checks that the file does not make."""
+    lines = list(dict.fromkeys(f"{place.file}:{place.line}   {place.code}" for place in places))
+    if len(lines) > CHECKS_SHOWN + 1:
+        lines[CHECKS_SHOWN:] = [f"and {len(lines) - CHECKS_SHOWN} more"]
+    heading = "The file cannot raise, so it does not make these checks. Where one would fail, its results mean nothing."
+    return ["\n  ".join([heading, *map(one_line, lines)])] if lines else []
 
 
 def export_failure(error: Exception, module: torch.nn.Module, name: str) -> ConversionError:
@@ -33,8 +45,10 @@ def export_failure(error: Exception, module: torch.nn.Module, name: str) -> Conv
     if any(type(value) is torch.nn.utils.rnn.PackedSequence for value in locals_):
         hint = "Run the layer on the padded batch, and mask its outputs or pick each sequence's last step."
         return refusal(f"{name} uses a packed sequence, which torch.export cannot capture", place, hint)
+    if isinstance(error, Undecidable):
+        return refusal(f"{name} {error.reason}", error.place, error.hint)
     if depends_on_values(error):
-        return refusal(f"{name} decides in Python on a tensor's value", place, _BRANCH_HINT)
+        return refusal(f"{name} reads a tensor's value in a way that cannot be followed", place, _VALUE_HINT)
     if unknown := re.search(r"Found <class '(?:.*\.)?(\w+)'> in output", message):
         hint = "Return tensors, in tuples, lists or dicts, or register the class: torch.export.register_dataclass."
         if "Cache" in unknown[1]:

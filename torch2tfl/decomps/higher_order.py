@@ -20,19 +20,24 @@ def lower(op: Any, args: Sequence[Any], walk: Walk) -> Any:
     return RULES[op.__name__](walk, *args)
 
 
-def _cond(walk: Walk, condition: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Sequence[Any]:
+def either(condition: Any, then: Walk, otherwise: Walk) -> Sequence[Any]:
+    """`then() if condition else otherwise()`, where the condition and the results may be numbers."""
     if isinstance(condition, bool):
-        return walk(then if condition else otherwise, *operands)
+        return then() if condition else otherwise()
     results: list[Any] = []
 
-    def side(module: Any) -> Callable[[], list[Tensor]]:
+    def side(way: Walk) -> Callable[[], list[Tensor]]:
         def run() -> list[Tensor]:
-            results[:] = walk(module, *operands)
+            results[:] = way()
             return list(map(_as_tensor, results))
 
         return run
 
     return _like(regions.branch(_as_tensor(condition), side(then), side(otherwise)), results)
+
+
+def _cond(walk: Walk, condition: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    return either(condition, lambda: walk(then, *operands), lambda: walk(otherwise, *operands))
 
 
 def _while_loop(walk: Walk, condition: Any, body: Any, carried: Sequence[Any], extra: Sequence[Any]) -> Sequence[Any]:
@@ -55,6 +60,7 @@ def _scan(walk: Walk, step: Any, start: Sequence[Tensor], xs: Sequence[Tensor], 
 
 def _as_tensor(x: Any) -> Tensor:
     dtype = torch.bool if isinstance(x, (bool, torch.SymBool)) else torch.int64
+    dtype = torch.float32 if isinstance(x, (float, torch.SymFloat)) else dtype
     return x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype)
 
 

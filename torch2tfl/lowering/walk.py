@@ -24,9 +24,11 @@ from torch2tfl.fileformat.metadata import DynamicSize
 from torch2tfl.ir import Builder, Constant, Graph, Origin, Value, current_builder
 from torch2tfl.ir.dtypes import dtype_name
 from torch2tfl.ir.sizes import expression, is_symbolic, static
+from torch2tfl.lowering.scopes import Scope
 from torch2tfl.ops import tfl
 from torch2tfl.ops.size_arithmetic import unmerged
 from torch2tfl.pytorch import model_settings, origin_of
+from torch2tfl.pytorch.decisions import branch_of
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _NUMBER_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float32, torch.SymBool: torch.bool}
@@ -197,25 +199,29 @@ class _Walk:
         return traced(make(result, dtype=_NUMBER_DTYPES[type(like)]))
 
     def walk(self, module: fx.GraphModule, arguments: Sequence[Any], outer: fx.Node | None = None) -> Any:
-        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-        for node in module.graph.nodes:
+        def compute(node: fx.Node, scope: Scope) -> Any:
             if node.op == "get_attr":
-                values[node] = operator.attrgetter(node.target)(module)
-            elif node.op == "call_function":
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                current_builder().origin = origin = origin_of(node, outer)
-                before = len(self.problems)
-                values[node] = self._call(node, args, kwargs, origin)
-                if outer is None and len(self.problems) > before:
-                    self._cut(values[node], (args, kwargs))
-        return fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
+                return operator.attrgetter(str(node.target))(module)
+            current_builder().origin = origin = origin_of(node, outer)
+            before = len(self.problems)
+            args, kwargs = fx.node.map_arg((node.args[:1] if branch_of(node) else node.args, node.kwargs), scope.read)
+            result = self._call(node, args, kwargs, origin, scope)
+            if outer is None and scope.is_outermost and len(self.problems) > before:
+                self._cut(result, (args, kwargs))
+            return result
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any, origin: Origin) -> Any:
+        scope = Scope.of(module.graph, arguments, compute, self.numbers)
+        scope.run(None)
+        return fx.node.map_arg(module.graph.output_node().args[0], scope.read)
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any, origin: Origin, scope: Scope) -> Any:
         self.tracer.user_rules.clear()
         self.dtypes.update(x.dtype for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor))
         try:
             if node.target is operator.getitem:
                 return args[0][args[1]]
+            if branch_of(node):
+                return scope.branch(node)
             if isinstance(node.target, torch._ops.HigherOrderOperator):
                 result = higher_order.lower(node.target, args, lambda module, *xs: self.walk(module, xs, node))
             else:

@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import DimConstraints, ShapeEnv, Shap
 
 from torch2tfl.errors import Problem
 from torch2tfl.pytorch import ao
+from torch2tfl.pytorch.decisions import following_decisions
 from torch2tfl.pytorch.export_patches import export_patches
 from torch2tfl.pytorch.forward_monitor import Changes, monitored
 from torch2tfl.pytorch.holders import Owner
@@ -33,6 +34,7 @@ from torch2tfl.pytorch.vmap_patches import vmap_patches
 
 aten = torch.ops.aten
 NOWHERE = Problem("", "")
+_CHECKS = "torch2tfl_checks"
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,20 @@ class _Origin:
 def export(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> tuple[ExportedProgram, Changes]:
-    """The program, and what `forward` changed."""
+    """The program, and what `forward` changed. Only a model that export rejects pays for following its decisions."""
+    with contextlib.suppress(Exception):  # if it is no matter of a decision, it comes again
+        return _export(module, args, kwargs, dynamic_shapes, with_decisions=False)
+    return _export(module, args, kwargs, dynamic_shapes, with_decisions=True)
+
+
+def unmade_checks(program: ExportedProgram) -> list[Problem]:
+    """Where the model raises on some values, and the program goes on."""
+    return list(program.graph_module.meta.get(_CHECKS, ()))
+
+
+def _export(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, with_decisions: bool
+) -> tuple[ExportedProgram, Changes]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(in_eval_mode(module, Owner.USER))
         stack.enter_context(export_patches())
@@ -55,12 +70,14 @@ def export(
         stack.enter_context(_quiet())
         stack.enter_context(ao.as_floats(module))
         changes = stack.enter_context(monitored(module))
+        checks = stack.enter_context(following_decisions(module, changes.rebound)) if with_decisions else []
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))
             # The solver only words export's suggested fixes, and fails on some guards after the graph is complete.
             stack.enter_context(mock.patch.object(DimConstraints, "solve", lambda _: None))
             _spell_out_keywords(module, kwargs)
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    program.graph_module.meta[_CHECKS] = checks
     return program, changes
 
 

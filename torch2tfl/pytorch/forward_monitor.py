@@ -34,6 +34,7 @@ class Changes:
     holders: list[Holder]  # the Python state that a call changed, which the program does not follow
     buffers: list[tuple[torch.nn.Module, str]]  # those that it assigned to, which the program does follow
     stored: set[tuple[int, Any]] = field(default_factory=set)  # where it left tensors: a container's id, and a key
+    rebound: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # a tensor, and its new `.data`
 
 
 @contextlib.contextmanager
@@ -84,7 +85,7 @@ class _Monitor(TorchFunctionMode):
         super().__init__()
         self.changes = Changes([], [])
         self.errors: list[Exception] = []
-        self._rebound: dict[int, tuple[Tensor, Tensor]] = {}  # a tensor, and what was assigned to its `.data`
+        self._rebound = self.changes.rebound
         self._calling = False
 
     def call(self, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -94,6 +95,7 @@ class _Monitor(TorchFunctionMode):
         buffers = (((one, name), x) for one in module.modules() for name, x in one._buffers.items())
         self._buffers = {place: x for place, x in buffers if x is not None}
         self._calling = True
+        self._rebound.clear()  # with decisions, there is a call for each way
         try:
             # Export's hook misses assignments to submodules' buffers, and takes a new buffer for some other tensor.
             with mock.patch.dict(_global_buffer_registration_hooks, clear=True), self:
@@ -113,7 +115,7 @@ class _Monitor(TorchFunctionMode):
                 writes.append((old, self._present(new)))
                 owner._buffers[name] = old
                 self.changes.buffers.append((owner, name))
-        self.changes.holders.extend(one for one in self._before.changed() if not _is_derived(one, before[one]))
+        self.changes.holders.extend(one for one in self._before.changed() if not is_derived(one, before[one]))
         self.changes.stored.update(
             place for one in self.changes.holders if one in before for place in _stored(one, before[one])
         )
@@ -153,7 +155,7 @@ def _stored(holder: Holder, before: Any) -> list[tuple[int, Any]]:
     return [(id(holder.thing), key) for key, x in new.items() if any(isinstance(y, Tensor) for y in leaves_of(x))]
 
 
-def _is_derived(holder: Holder, before: Any) -> bool:
+def is_derived(holder: Holder, before: Any) -> bool:
     """PyTorch's recurrent layers, weight normalisation and pruning work these out from parameters on each call."""
     if not isinstance(holder, Variables) or "_parameters" not in before:
         return holder.name.endswith(_RECURRENT)

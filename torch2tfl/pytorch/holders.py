@@ -246,7 +246,7 @@ def leaves_of(thing: Any, depth: int = 4) -> Iterator[Any]:
     if depth and issubclass(kind, dict | list | collections.deque | set | tuple):
         for item in list(dict.values(thing) if issubclass(kind, dict) else thing):
             yield from leaves_of(item, depth - 1)
-    elif depth and kind.__dictoffset__ and _is_helper(kind):
+    elif depth and kind.__dictoffset__ and is_helper(kind):
         yield from leaves_of(object.__getattribute__(thing, "__dict__"), depth)
     else:
         yield thing
@@ -316,7 +316,7 @@ class _Search:
                 self._follow(getattr(thing, part), name, owner)
         elif issubclass(kind, type | ModuleType):
             self._enter_namespace(thing, owner)
-        elif _is_helper(kind):
+        elif is_helper(kind):
             self._enter_helper(thing, name, owner)
 
     def _enter_helper(self, thing: Any, name: str, owner: Owner) -> None:
@@ -369,7 +369,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 
 
-def _is_helper(kind: type) -> bool:
+def is_helper(kind: type) -> bool:
     if issubclass(kind, torch.Tensor | torch.nn.Module | type | ModuleType | enum.Enum):
         return False
     return kind in _RECORDS or _owner_of(kind.__module__) is not None

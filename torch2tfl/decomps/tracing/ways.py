@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torch2tfl.decomps.tracing.symbols import SYMBOLS, size_of
-from torch2tfl.decomps.tracing.tensor import JOURNAL, Cell, Journal, Traced, Unknown, narrowed, traced, wrap
+from torch2tfl.decomps.tracing.tensor import JOURNAL, Cell, Journal, Traced, Unknown, narrowed, traced, untraced, wrap
 from torch2tfl.errors import Unsupported
 from torch2tfl.fileformat.nesting import MAX_NESTING
 from torch2tfl.ir import Builder, Constant, Value, current_builder
@@ -94,7 +94,7 @@ class _Joined:
         for pair in pairs:
             if unknown := next((value for value in pair if isinstance(value, Unknown)), None):
                 self._values[_key(pair)] = unknown
-            elif pair[0].key == pair[1].key:
+            elif len(set(_key(pair))) == 1:
                 self._values[_key(pair)] = pair[0]
             else:
                 self._open[_key(pair)] = pair
@@ -141,8 +141,9 @@ def _link_twins(results: dict[Cell, tuple[Cell, Cell]], journals: tuple[Journal,
                 other.memory.twins += (result,)
 
 
-def _key(pair: Pair) -> Hashable:
-    return pair[0].key, pair[1].key
+def _key(pair: Pair) -> tuple[Hashable, Hashable]:
+    with untraced():
+        return pair[0].key, pair[1].key
 
 
 def _narrow(value: Value) -> Value:

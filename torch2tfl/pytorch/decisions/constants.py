@@ -1,0 +1,110 @@
+"""Working out, during export, a value that depends neither on the inputs nor on the state."""
+
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch2tfl.pytorch.decisions.branches import BRANCH
+
+aten = torch.ops.aten
+VARIES: Any = object()
+
+# These read only the shape and dtype of the argument at this position.
+_LIKE = dict.fromkeys((aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones), 0)
+_LIKE |= {aten.new_full: 0, aten.type_as: 1, aten.expand_as: 1, aten.view_as: 1, aten.reshape_as: 1}
+_LIKE |= {aten.new_empty: 0, aten.empty_like: 0}
+
+
+class Constants:
+    """`stored` has the real tensor of each parameter and buffer. These are constants, but for those in `state`."""
+
+    def __init__(self, root: torch.nn.Module, stored: Mapping[fx.Node, Tensor]) -> None:
+        self._root, self._stored = root, stored
+        self.state: set[Hashable] = set()
+        self.assumed: set[Hashable] = set()  # the memory of the stored tensors that have been read as constants
+        self.written_in: dict[fx.Node, set[Hashable]] = {}  # the memory that each branch may write to
+
+    def written(self, nodes: Iterable[fx.Node]) -> set[Hashable]:
+        return {memory for node in nodes for memory in self._written_by(node)}
+
+    def value(self, node: fx.Node, path: list[fx.Node]) -> Any:
+        """The node's real result once the nodes of `path` have run, or VARIES."""
+        writers: dict[Hashable, list[fx.Node]] = {}
+        for one in path:
+            for memory in self._written_by(one):
+                writers.setdefault(memory, []).append(one)
+        needed, waiting = {node}, [node]
+        while waiting:
+            one = waiting.pop()
+            if self._varies(one):
+                return VARIES
+            new = {*_read_by(one), *writers.get(self._memory(one), ())} - needed
+            needed |= new
+            waiting += new
+        values: dict[fx.Node, Any] = {}
+        memories: dict[Hashable, Tensor] = {}
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+            for one in sorted(needed):
+                if (real := self._real(one)) is not None:
+                    self.assumed.add(memory := self._memory(one))
+                    values[one] = memories.setdefault(memory, real.clone()) if memory in writers else real
+                else:
+                    args, kwargs = fx.node.map_arg((one.args, one.kwargs), lambda x: _known(x, values))
+                    values[one] = one.target(*args, **kwargs)  # type: ignore[operator]
+        return values[node]
+
+    def _real(self, node: fx.Node) -> Tensor | None:
+        found = operator.attrgetter(str(node.target))(self._root) if node.op == "get_attr" else self._stored.get(node)
+        return found if isinstance(found, Tensor) else None
+
+    def _varies(self, node: fx.Node) -> bool:
+        if node.op != "call_function":
+            return self._real(node) is None or self._memory(node) in self.state
+        if isinstance(node.target, OpOverload):
+            is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+            return is_random or node.target.namespace not in ("aten", "prims")
+        return getattr(node.target, "__module__", None) not in ("_operator", "math", "torch")
+
+    def _memory(self, node: fx.Node) -> Hashable:
+        """The same for all nodes whose results may lie in one storage."""
+        while node.args and isinstance(node.args[0], fx.Node) and _may_share(node):
+            node = node.args[0]
+        real = self._real(node) if node.op != "call_function" else None
+        return node if real is None or real.layout != torch.strided else real.untyped_storage()._cdata
+
+    def _written_by(self, node: fx.Node) -> Iterator[Hashable]:
+        if node.target is BRANCH:
+            yield from self.written_in[node]
+        elif isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+            schema = node.target._schema.arguments
+            given = dict(zip((one.name for one in schema), node.args, strict=False)) | node.kwargs
+            targets: list[fx.Node] = []
+            written = [given.get(one.name) for one in schema if one.alias_info and one.alias_info.is_write]
+            fx.node.map_arg(written, targets.append)
+            yield from map(self._memory, targets)
+
+
+def _may_share(node: fx.Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return any(result.alias_info for result in node.target._schema.returns)
+    return node.target is operator.getitem and _may_share(node.all_input_nodes[0])
+
+
+def _read_by(node: fx.Node) -> list[fx.Node]:
+    if (position := _LIKE.get(getattr(node.target, "overloadpacket", None))) is None:
+        return node.all_input_nodes
+    like: Any = node.args[position]
+    if "val" not in like.meta or not all(type(size) is int for size in like.meta["val"].shape):
+        return node.all_input_nodes
+    read: list[fx.Node] = []
+    fx.node.map_arg((node.args[:position], node.args[position + 1 :], node.kwargs), read.append)
+    return read
+
+
+def _known(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    return values[node] if node in values else torch.empty(node.meta["val"].shape, dtype=node.meta["val"].dtype)

@@ -1,0 +1,205 @@
+"""Sending runs both ways at each decision, until all ways are joined."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torch2tfl.errors import Problem
+from torch2tfl.pytorch.decisions import guards
+from torch2tfl.pytorch.decisions.branches import ANYWHERE, Branch, Undecidable
+from torch2tfl.pytorch.decisions.constants import Constants
+from torch2tfl.pytorch.decisions.joins import Meeting, join, meeting
+from torch2tfl.pytorch.decisions.places import Place
+from torch2tfl.pytorch.decisions.recorder import Recorder, plainly
+from torch2tfl.pytorch.decisions.runs import Context, Run, Unrepeatable
+from torch2tfl.pytorch.decisions.stand_ins import number_patches
+from torch2tfl.pytorch.decisions.ways import END, Choice, Decision, Event, Failure, Join, Return, Way
+from torch2tfl.pytorch.holders import Owner
+from torch2tfl.pytorch.module_state import Snapshot
+
+DEEPEST = 256  # decisions within each other, such as the rounds of a loop that may be left early
+MOST_DECISIONS = 2048
+
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_ENDLESS = f"""\
+A loop is unrolled, up to {DEEPEST} rounds. Give it a bound, as in `for _ in range(100): ... break`,
+or use torch.while_loop."""
+_TOO_MANY = """\
+After a decision, the ways go on as one only once their variables differ in nothing but tensors and numbers.
+Keep lists equally long and flags out of variables, or use torch.where."""
+_UNLIKE = """\
+A file's outputs are the same on every call, but for their sizes. Return as many tensors on both ways, with the same
+dtypes and ranks, and no None or text on only one."""
+
+
+@contextlib.contextmanager
+def following_decisions(module: torch.nn.Module, hidden: Any) -> Iterator[list[Problem]]:
+    """Round an export of the module. Yields the places of the checks that the program does not make."""
+    explorer, evaluate = _Explorer(module, module._call_impl, hidden), SymNode.evaluate
+
+    def evaluated(number: SymNode, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return evaluate(number, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            if explorer.run is None:
+                raise
+        with explorer.run.places.paused(), plainly():
+            return guards.answer(explorer.run, number)
+
+    vars(module)["_call_impl"] = explorer.call
+    # What export asserts of one way need not hold on the other.
+    no_asserts = mock.patch("torch._export.utils.insert_deferred_runtime_asserts")
+    with mock.patch.object(SymNode, "evaluate", evaluated), number_patches(), no_asserts:
+        yield explorer.checks
+
+
+class _Explorer:
+    def __init__(self, module: torch.nn.Module, call: Callable[..., Any], hidden: Any) -> None:
+        self._module, self._call, self._hidden = module, call, hidden
+        self._real = _stored(module)
+        self._inside: dict[fx.Node, tuple[Any, list[fx.Node], list[fx.Node]]] = {}  # a branch's condition and ways
+        self.checks: list[Problem] = []
+        self.run: Run | None = None
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.run:  # a module may call itself
+            return self._call(*args, **kwargs)
+        module, recorder = self._module, Recorder()
+        nodes = {name: recorder.node_of(x) for name, x in _stored(module).items()}
+        constants = Constants(recorder.tracer.root, {node: self._real[name] for name, node in nodes.items() if node})
+        paths = {id(one): path for path, one in module.named_modules()}
+        first = recorder.last_node()
+
+        def forward() -> Any:  # the model may change a list or a dict that it is given
+            return self._call(*_copied(args), **_copied(kwargs))
+
+        self._context = Context(forward, Snapshot(module, Owner.USER), recorder, constants, paths, self._hidden)
+        way = self._explore(first)
+        if isinstance(way.end, Return):  # another way may have run last
+            self._advance([], [], way)
+        if isinstance(way.end, Failure):
+            raise way.end.error
+        assert isinstance(way.end, Return)
+        returned = [recorder.argument(x) for x in tree_leaves(way.end.result) if isinstance(x, _TRACED)]
+        self._mark(way.nodes, recorder.nodes_after(first), returned)
+        return way.end.result
+
+    def _explore(self, first: fx.Node) -> Way:
+        """Starts again where an assumption has proved wrong."""
+        constants, self._may_loosen, has_repeated = self._context.constants, True, False
+        while True:
+            self.checks.clear()
+            self._decisions, self._has_loosened = 0, False
+            self._advance([], [], way := Way([]))
+            while isinstance(way.end, Decision):
+                self._settle([], [], way, 1)
+            with plainly():
+                state = constants.written(self._context.recorder.nodes_after(first)) & constants.assumed
+            if state - constants.state:
+                constants.state |= state
+            elif isinstance(way.end, Failure) and isinstance(way.end.error, Unrepeatable) and not has_repeated:
+                has_repeated = True  # the first run may have imported or cached something
+            elif isinstance(way.end, Failure) and self._has_loosened:
+                self._may_loosen = False
+            else:
+                return way
+
+    def _advance(self, script: list[Event], path: list[fx.Node], way: Way) -> None:
+        """Until the way ends. A run stops early where a line needs stand-ins."""
+        lines = None
+        while lines != len(self._context.lines):
+            lines, self.run = len(self._context.lines), Run(self._context, script, path, way)
+            try:
+                self.run.go()
+                self._variables = self.run.variables
+            finally:
+                self.run = None
+
+    def _settle(self, script: list[Event], path: list[fx.Node], way: Way, depth: int) -> None:
+        """Takes a way past the decision that it has stopped at."""
+        decision = way.end
+        assert isinstance(decision, Decision)
+        self._decisions += 1
+        if depth > DEEPEST:
+            raise Undecidable("has a loop with no bound in sight", decision.place, _ENDLESS)
+        if self._decisions > MOST_DECISIONS:
+            raise Undecidable(f"has more than {MOST_DECISIONS} decisions to follow", decision.place, _TOO_MANY)
+        inner = [*script, *way.events], [*path, *way.nodes]
+        self._advance(*inner, then := Way([Choice(decision, True)]))
+        is_past_the_end = isinstance(then.end, Failure) and isinstance(then.end.error, IndexError) and not then.nodes
+        self._advance(*inner, otherwise := Way([Choice(decision, False, is_past_the_end)], then))
+        then.rival = otherwise
+        meetings: dict[Place, Meeting | None] = {}
+        while not (found := self._meeting(then, otherwise, meetings)):
+            failures = [one.end for one in (then, otherwise) if isinstance(one.end, Failure)]
+            waiting = [(one.end.position, one) for one in (then, otherwise) if isinstance(one.end, Decision)]
+            if fault := next((one for one in failures if not one.is_check), None):
+                way.end = fault
+                return
+            if failures:
+                self.checks += [failures[0].place] * (failures[0].place not in self.checks)
+                way.go_on(otherwise if then.end is failures[0] else then)
+                return
+            if not waiting:
+                reason = "returns results of different kinds on the two ways of a decision"
+                way.end = Failure(Undecidable(reason, decision.place, _UNLIKE), decision.place)
+                return
+            self._settle(*inner, min(waiting, key=lambda pair: pair[0])[1], depth + 1)
+        place, met = found
+        nodes, leaves = join(decision, met, self._context.recorder)
+        ways = then.nodes[: met.then.nodes], otherwise.nodes[: met.otherwise.nodes]
+        self._inside[nodes[0]] = decision.condition, *ways
+        with plainly():
+            self._context.constants.written_in[nodes[0]] = self._context.constants.written(itertools.chain(*ways))
+        facts = self._context.recorder.knowledge.now()
+        way.events += [*otherwise.events[: met.otherwise.events], Join(decision, place, leaves, facts)]
+        way.nodes += nodes
+        self._advance(script, path, way)
+
+    def _meeting(self, then: Way, otherwise: Way, known: dict[Place, Meeting | None]) -> tuple[Place, Meeting] | None:
+        """The first that is exact. Sizes and numbers become dynamic only where the ways would else multiply."""
+        for place in otherwise.arrivals:
+            if place in then.arrivals and place not in known:
+                with plainly():
+                    met = known[place] = meeting(then.arrivals[place], otherwise.arrivals[place], self._variables)
+                if met and (met.is_exact or place is END):
+                    return place, met
+        a, b = then.end, otherwise.end
+        if self._may_loosen and isinstance(a, Decision) and isinstance(b, Decision) and a.position == b.position:
+            for place, met in reversed(known.items()):
+                if met and not met.has_flags:
+                    self._has_loosened = True
+                    return place, met
+        return None
+
+    def _mark(self, top: list[fx.Node], made: list[fx.Node], returned: list[Any]) -> None:
+        """Gives each node its way, and erases those of the runs that were given up."""
+        ways: dict[fx.Node, int | None] = dict.fromkeys(top)
+        numbers, waiting = itertools.count(), list(top)
+        while waiting:
+            if (node := waiting.pop()) in self._inside:
+                condition, *sides = self._inside[node]
+                node.meta["branch"] = branch = Branch(condition, next(numbers), next(numbers))
+                for number, nodes in zip((branch.then, branch.otherwise), sides, strict=True):
+                    ways |= dict.fromkeys(nodes, number)
+                    waiting += nodes
+        for node in reversed(made):
+            node.meta["way"] = ways.get(node, ANYWHERE)
+            if not node.users and (node.op == "get_attr" or (node not in ways and node not in returned)):
+                node.graph.erase_node(node)
+
+
+def _stored(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def _copied(arguments: Any) -> Any:
+    return tree_map(lambda x: x, arguments)

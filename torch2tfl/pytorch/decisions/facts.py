@@ -1,0 +1,99 @@
+"""What export has learnt of the numbers that come from data. What one way of a decision teaches must stay in it."""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+aten = torch.ops.aten
+_KEEPING = (aten.item, aten.select, aten.slice, aten.squeeze, aten.view, aten.reshape, aten.flatten, aten.detach)
+_POSITIONS = (aten.argmax, aten.argmin, aten.argsort, aten.multinomial, aten.nonzero)
+_RANKING = (aten.max, aten.min, aten.topk, aten.sort)
+_CACHED = ("_inner_evaluate_expr", "_maybe_guard_rel", "guard_or_defer_runtime_assert", "constrain_symbol_range")
+
+
+@dataclass(frozen=True, eq=False)
+class Facts:
+    replacements: dict[sympy.Symbol, Any]
+    ranges: dict[sympy.Symbol, Any]
+    axioms: dict[Any, Any]
+    asserts: dict[Any, list[Any]]
+    divisible: set[Any]
+    decided: dict[Any, bool]
+
+
+class Knowledge:
+    """Facts about the inputs' sizes are never taken back: they are guards on the whole file."""
+
+    def __init__(self, env: ShapeEnv) -> None:
+        self.env = env
+        self.decided: dict[Any, bool] = {}
+        self._first_ranges: dict[sympy.Symbol, Any] = {}
+        self._seen: tuple[Any, Facts] | None = None
+
+    def assume(self, condition: Any, value: bool) -> None:
+        self.decided = self.decided | {condition: value}
+        if all(symbol.is_integer for symbol in condition.free_symbols):  # of floats, NaN is neither less nor more
+            self.env.guard_or_defer_runtime_assert(condition if value else sympy.Not(condition), "a decision")
+
+    def bound_position(self, item: fx.Node) -> None:
+        """Export does not know that the result of `argmax` and its kind lies within the axis."""
+        number, node = item.meta["val"], item
+        while getattr(node.target, "overloadpacket", None) in _KEEPING or _is_part(node, aten.unbind):
+            node = node.all_input_nodes[0]
+        if not isinstance(number, torch.SymInt) or not number.node.expr.is_Symbol:
+            return
+        if any(_is_part(node, op) for op in _RANKING) and node.args[1] == 1:
+            node = node.all_input_nodes[0]
+        elif getattr(node.target, "overloadpacket", None) not in _POSITIONS:
+            return
+        given: Any = dict(zip((one.name for one in node.target._schema.arguments), node.args, strict=False))  # type: ignore[union-attr]
+        shape, axis = given["self"].meta["val"].shape, (given | node.kwargs).get("dim")
+        if all(type(size) is int for size in shape):
+            is_flat = axis is None and node.target in (aten.argmax.default, aten.argmin.default)
+            sizes = [math.prod(shape)] if is_flat else shape if axis is None else [shape[axis]]
+            self.assume(number.node.expr >= 0, True)
+            self.assume(number.node.expr < max(sizes, default=1), True)
+
+    def now(self) -> Facts:
+        """The same object for as long as nothing is learnt."""
+        if self._seen is None or self._seen[0] != self._version():
+            env = self.env
+            for symbol, bounds in env.var_to_range.items():
+                self._first_ranges.setdefault(symbol, bounds)
+            asserts = {symbol: list(some) for symbol, some in env.deferred_runtime_asserts.items()}
+            tables = dict(env.replacements), dict(env.var_to_range), dict(env.axioms), asserts, set(env.divisible)
+            self._seen = self._version(), Facts(*tables, self.decided)
+        return self._seen[1]
+
+    def restore(self, facts: Facts) -> None:
+        if facts is self.now():
+            return
+        env = self.env
+        for table, then in ((env.replacements, facts.replacements), (env.axioms, facts.axioms)):
+            kept = {key: x for key, x in table.items() if key not in then and not free_unbacked_symbols([key, x])}
+            table.clear()
+            table.update(then | kept)
+        for symbol in filter(env.is_unbacked_symint, env.var_to_range):
+            env.var_to_range[symbol] = facts.ranges.get(symbol, self._first_ranges[symbol])
+        env.deferred_runtime_asserts = {symbol: list(some) for symbol, some in facts.asserts.items()}
+        env.divisible = facts.divisible | {one for one in env.divisible if not free_unbacked_symbols(one)}
+        env._version_counter += 1
+        env._replacements_version_counter += 1
+        env._prev_cache_key = env._get_key()
+        for name in _CACHED:
+            getattr(ShapeEnv, name).cache_clear()
+        self.decided = facts.decided
+        self._seen = self._version(), facts
+
+    def _version(self) -> Any:
+        return self.env._version_counter, len(self.env.var_to_range), id(self.decided)
+
+
+def _is_part(node: fx.Node, op: Any) -> bool:
+    return node.target is operator.getitem and getattr(node.all_input_nodes[0].target, "overloadpacket", None) is op
