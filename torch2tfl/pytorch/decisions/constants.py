@@ -15,9 +15,9 @@ aten = torch.ops.aten
 VARIES: Any = object()
 
 # These read only the shape and dtype of the argument at this position.
-_LIKE = dict.fromkeys((aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones), 0)
-_LIKE |= {aten.new_full: 0, aten.type_as: 1, aten.expand_as: 1, aten.view_as: 1, aten.reshape_as: 1}
-_LIKE |= {aten.new_empty: 0, aten.empty_like: 0}
+_LIKE: dict[Any, int] = dict.fromkeys((aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like), 0)
+_LIKE |= dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty), 0)
+_LIKE |= dict.fromkeys((aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as), 1)
 
 
 class Constants:

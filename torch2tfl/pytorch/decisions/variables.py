@@ -3,7 +3,6 @@
 import collections
 import copy
 import enum
-import functools
 import gc
 import inspect
 import operator
@@ -167,7 +166,6 @@ def _attributes(x: Any) -> dict[str, Any] | None:
     return object.__getattribute__(x, "__dict__") if type(x).__dictoffset__ else None
 
 
-@functools.lru_cache(1024)
 def _is_models(kind: type) -> bool:
     """Whether an object of this class is the model's own data."""
     wraps_tensors = kind.__module__.startswith(("torch.distributions", "torch._numpy", "torch2tfl"))
