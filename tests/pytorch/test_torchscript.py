@@ -212,6 +212,27 @@ def test_a_scripted_part_of_an_ordinary_module():
     assert mixed[1] is script
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, gain):
+        return gain * x * x.sigmoid()
+
+
+class Ignoring(nn.Linear):
+    @torch.jit.ignore
+    def shifted(self, x: Tensor) -> Tensor:
+        return x + self.bias
+
+    def forward(self, x):
+        return self.shifted(x)
+
+
+def test_calls_back_into_python():
+    module, x = Apply(lambda x: Swish.apply(x, 2)), torch.randn(3)
+    assert_follows(torch.jit.trace(module, x), module, (x,), (x + 1,))
+    assert_follows(torch.jit.script(module := Ignoring(3, 3)), module, (x,), (x + 1,))
+
+
 def test_a_scripted_function():
     @torch.jit.script
     def folded(x: Tensor, parts: int = 2) -> Tensor:
@@ -228,6 +249,13 @@ def test_torchscript_judges_a_wrong_translation(monkeypatch):
     monkeypatch.setattr(operators, "function_for", lambda text: torch.tanh if "sigmoid" in text else right(text))
     with pytest.raises(torch2tfl.ConversionError, match="differs"):
         torch2tfl.convert(torch.jit.script(nn.Sigmoid()), torch.randn(8))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the optimiser would leave it as it is")
+def test_a_graph_that_is_optimised_for_one_backend_is_refused():
+    script = torch.jit.optimize_for_inference(torch.jit.script(nn.Conv2d(3, 4, 3).eval()))
+    with pytest.raises(torch2tfl.ConversionError, match="the module that it was made from"):
+        torch2tfl.convert(script, torch.randn(1, 3, 8, 8))
 
 
 class Spectrum(nn.Module):

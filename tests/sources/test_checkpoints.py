@@ -75,6 +75,11 @@ def test_what_lies_outside_the_prefix_gets_a_notice(prefix):
     assert notices().endswith("leaves out 1 other tensor: loss.weight")
 
 
+def test_a_checkpoint_from_pickle_itself():
+    Path("w.pt").write_bytes(pickle.dumps({"net": STATE, "extra": Touching()}))
+    assert notices() == "" and not Path("ran").exists()
+
+
 def test_a_dict_for_each_part():
     torch.save({"fc": {key.removeprefix("fc."): value for key, value in STATE.items()}, "epoch": 1}, "w.pt")
     assert notices() == ""

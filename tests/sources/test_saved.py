@@ -1,5 +1,6 @@
 """Models in one file, adapters, and MODEL as a string in Python."""
 
+import pickle
 import random
 import runpy
 import subprocess
@@ -36,6 +37,19 @@ def test_torchscript_under_any_name(name):
     assert_same([torch2tfl.convert(Path(name))(X + 1)], [layer(X + 1).detach()])
     with pytest.raises(ConversionError, match="Give it as MODEL"):
         load(write(NET), weights=Path(name))
+
+
+def test_torchscript_of_a_module_whose_name_is_no_identifier():
+    model = runpy.run_path(write(NET), run_name="2nd-try.<net>")["Net"]()
+    torch.jit.trace(model, X).save("m.pt")
+    assert_gives("m.pt", model(X))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.fx.symbolic_trace])
+def test_a_model_from_pickle_itself(wrap):
+    model = nn.Sequential(nn.Linear(3, 2))
+    Path("m.pkl").write_bytes(pickle.dumps({"net": wrap(model)}))
+    assert_gives(load("m.pkl", trust=True).model, model(X))
 
 
 def test_a_checkpoint_is_no_model():

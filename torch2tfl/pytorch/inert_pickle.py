@@ -1,5 +1,6 @@
 """A `pickle_module` for `torch.load` that builds tensors and containers, and runs nothing else that a file names."""
 
+import io
 import pickle
 from _compat_pickle import IMPORT_MAPPING
 from typing import IO, Any
@@ -34,7 +35,13 @@ def _subclass_as_plain(rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
     return rebuild(*args)
 
 
+def storage_from(data: bytes) -> Any:
+    """PyTorch's own function would unpickle these bytes without restriction, and onto their old device."""
+    return torch.load(io.BytesIO(data), "cpu", weights_only=True)
+
+
 _REPLACED = {
+    "torch.storage._load_from_bytes": storage_from,
     "torch._tensor._rebuild_from_type_v2": _subclass_as_plain,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._utils._rebuild_wrapper_subclass": Inert,

@@ -20,6 +20,7 @@ from torch2tfl.pytorch.inert_pickle import Inert
 from torch2tfl.sources.checksums import refuse_damaged
 
 DEEPEST = 8  # containers within containers, round a state dict
+_MAGIC = pickle.encode_long(torch.serialization.MAGIC_NUMBER)
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,13 @@ def is_pickled_module(value: Any) -> bool:
 
 def is_torchscript(path: Path) -> bool:
     return "constants.pkl" in archive_members(path)
+
+
+def is_plain_pickle(path: Path) -> bool:
+    """Whether `pickle.dump` wrote it. PyTorch's old format is a series of pickles, which begins with a magic number."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    return start.startswith(pickle.PROTO) and _MAGIC not in start
 
 
 def archive_members(path: Path) -> set[str]:
@@ -133,11 +141,16 @@ def _read_file(path: Path) -> Any:
     # From an open file, as torch would take a path's suffix on trust.
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of pickle's protocol, and of classes whose source cannot be compared
+        if is_plain_pickle(path):
+            return inert_pickle.load(file, encoding="latin1")
         if not _is_plain_tar(path):
+            if not (zipfile.is_zipfile(path) or _MAGIC in file.read(32)):
+                raise ConversionError(f"{path} is truncated, or is neither safetensors nor a file that PyTorch saved")
+            file.seek(0)
             with contextlib.suppress(pickle.UnpicklingError):
                 return torch.load(file, map_location="cpu", weights_only=True)
         file.seek(0)
-        return torch.load(file, map_location="cpu", weights_only=False, pickle_module=inert_pickle)
+        return torch.load(file, "cpu", inert_pickle, weights_only=False, errors="replace")
 
 
 def _is_plain_tar(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A whole model that `torch.save` pickled. Loading it runs code."""
+"""A whole model that `torch.save` or `pickle.dump` wrote. Loading it runs code."""
 
 import pickle
 import re
@@ -15,7 +15,8 @@ from torch import nn
 
 from torch2tfl.capture import as_exportable
 from torch2tfl.errors import ConversionError, WrongUsage, as_refusal, one_line
-from torch2tfl.pytorch import HALVES, replace_tensors
+from torch2tfl.pytorch import HALVES, inert_pickle, replace_tensors
+from torch2tfl.sources.checkpoints import is_plain_pickle
 from torch2tfl.sources.scripts import Scripts
 from torch2tfl.sources.source import Source
 from torch2tfl.sources.weights import some
@@ -29,8 +30,13 @@ def load_pickled(path: Path, key: str | None) -> Source:
     # A training script may parse its command line on import, and must not see ours.
     with as_refusal(f"cannot load {path}"), mock.patch.object(sys, "argv", [str(path)]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        reader = _pickle_module(path, Scripts(folders))
         with path.open("rb") as file:
-            contents = torch.load(file, "cpu", _pickle_module(path, Scripts(folders)), weights_only=False)
+            contents = (
+                reader.Unpickler(file).load()
+                if is_plain_pickle(path)
+                else torch.load(file, "cpu", reader, weights_only=False)
+            )
         model, notices = _choose(contents, key, path)
         _move_to_cpu(model)
         replace_tensors(model, lambda x: x.float() if x.dtype in HALVES else x, parameters=True)
@@ -39,11 +45,17 @@ def load_pickled(path: Path, key: str | None) -> Source:
     return source
 
 
+def no_model(path: Path) -> WrongUsage:
+    return WrongUsage(f"{path} shows no model. If it is a checkpoint, name the model's code: model.py --weights {path}")
+
+
 def _pickle_module(path: Path, scripts: Scripts) -> ModuleType:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if name == "DistributedDataParallel" and module.startswith("torch."):
                 return nn.DataParallel  # the same wrapper, but it needs no group of processes
+            if (module, name) == ("torch.storage", "_load_from_bytes"):  # how `pickle.dump` keeps a tensor
+                return inert_pickle.storage_from
             if module == "__main__":
                 return scripts.find(name, path)
             try:
@@ -62,7 +74,7 @@ def _pickle_module(path: Path, scripts: Scripts) -> ModuleType:
 def _choose(contents: Any, key: str | None, path: Path) -> tuple[nn.Module, list[str]]:
     models = dict(_models(contents, ""))
     if not models:
-        raise ConversionError(f"{path} holds a {type(contents).__name__}, and no nn.Module")
+        raise no_model(path)
     if key is not None:
         if key not in models:
             raise WrongUsage(

@@ -1,6 +1,5 @@
 """A model in one file, told by its contents: an exported program, TorchScript, or a whole pickled model."""
 
-import warnings
 from pathlib import Path
 from typing import cast
 
@@ -9,7 +8,7 @@ import torch
 from torch2tfl.capture import as_exportable
 from torch2tfl.errors import ConversionError, WrongUsage, as_refusal, require
 from torch2tfl.pytorch.inert_pickle import Inert
-from torch2tfl.pytorch.torchscript import traced_inputs
+from torch2tfl.pytorch.torchscript import load_script, traced_inputs
 from torch2tfl.sources.arguments import MODEL_FORMS, WEIGHT_SUFFIXES, Arguments
 from torch2tfl.sources.checkpoints import (
     archive_members,
@@ -20,7 +19,7 @@ from torch2tfl.sources.checkpoints import (
 )
 from torch2tfl.sources.checksums import refuse_damaged
 from torch2tfl.sources.inputs import invented_like
-from torch2tfl.sources.pickled import load_pickled
+from torch2tfl.sources.pickled import load_pickled, no_model
 from torch2tfl.sources.source import Source
 
 
@@ -36,7 +35,7 @@ def load_saved(arguments: Arguments) -> Source:
         refuse_damaged(path)
         with as_refusal(f"torch {torch.__version__} cannot load {path}"):
             return _load_program(path) if is_program else _load_torchscript(path)
-    _require_pickled_model(path)
+    _require_pickled_model(path, arguments.trust)
     if not arguments.trust:
         raise WrongUsage(
             f"{path} is a whole pickled model, and loading it runs the code that it names.\n"
@@ -55,23 +54,17 @@ def _load_program(path: Path) -> Source:
 
 def _load_torchscript(path: Path) -> Source:
     try:
-        script = _read_torchscript(path)
+        script = load_script(path)
     except RuntimeError as error:
         if "torchvision::" not in str(error):
             raise
         require("torchvision")  # which registers its operators
-        script = _read_torchscript(path)
+        script = load_script(path)
     model = cast(torch.nn.Module, as_exportable(script))
     return Source(model, invented_like(traced_inputs(path), model))
 
 
-def _read_torchscript(path: Path) -> torch.jit.ScriptModule:
-    with warnings.catch_warnings(), path.open("rb") as file:
-        warnings.simplefilter("ignore")  # that TorchScript is deprecated
-        return torch.jit.load(file, map_location="cpu")
-
-
-def _require_pickled_model(path: Path) -> None:
+def _require_pickled_model(path: Path, trust: bool) -> None:
     try:
         contents = read_checkpoint(path)
     except ConversionError as error:
@@ -80,7 +73,8 @@ def _require_pickled_model(path: Path) -> None:
         if archive_members(path) or path.suffix.lower() in WEIGHT_SUFFIXES:
             raise
         raise WrongUsage(f"{path} is not a kind of model that converts. MODEL is {MODEL_FORMS}.") from error
-    if not (isinstance(contents, Inert) or any(is_pickled_module(entry.value) for entry in entries_of(contents))):
-        raise WrongUsage(
-            f"{path} holds no model. If it is a checkpoint, name the model's code too: model.py --weights {path}"
-        )
+    inner = [entry.value for entry in entries_of(contents)]
+    # An object that rebuilds itself, as a GraphModule does, shows what it is only once its code has run.
+    opaque = [contents, *inner] if trust else [contents]
+    if not (any(map(is_pickled_module, inner)) or any(isinstance(value, Inert) for value in opaque)):
+        raise no_model(path)

@@ -4,5 +4,5 @@
 `nn.Module` of that, whose eager results are still TorchScript's.
 """
 
-from torch2tfl.pytorch.torchscript.archives import traced_inputs
+from torch2tfl.pytorch.torchscript.archives import load_script, traced_inputs
 from torch2tfl.pytorch.torchscript.modules import translated_functions, without_torchscript

@@ -1,8 +1,11 @@
-"""What `torch.jit.load` leaves in the file."""
+"""Reading a saved TorchScript module."""
 
 import io
+import re
+import warnings
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -10,6 +13,35 @@ from torch.utils._pytree import tree_leaves
 
 from torch2tfl.pytorch import inert_pickle
 from torch2tfl.pytorch.half_weights import HALVES
+
+
+def load_script(path: Path) -> torch.jit.ScriptModule:
+    with warnings.catch_warnings(), path.open("rb") as file:
+        warnings.simplefilter("ignore")  # that TorchScript is deprecated
+        return torch.jit.load(_with_readable_names(file), map_location="cpu")
+
+
+def _with_readable_names(file: IO[bytes]) -> IO[bytes]:
+    """torch saves the classes of a Python module that has a name such as `my-net`, but cannot parse that name."""
+    with zipfile.ZipFile(file) as archive:
+        paths = (found[1] for name in archive.namelist() if (found := re.fullmatch(r"[^/]*/code/(.*)\.py", name)))
+        odd = sorted((path for path in paths if not all(map(str.isidentifier, path.split("/")))), key=len, reverse=True)
+        if not odd:
+            file.seek(0)
+            return file
+
+        def renamed(text: bytes, separator: bytes) -> bytes:
+            for path in odd:
+                parts = path.encode().split(b"/")
+                text = text.replace(separator.join(parts), separator.join(re.sub(rb"^\d|\W", b"_", x) for x in parts))
+            return text
+
+        with zipfile.ZipFile(copy := io.BytesIO(), "w") as new:
+            for name in archive.namelist():
+                data = renamed(archive.read(name), b".") if name.endswith((".py", ".pkl")) else archive.read(name)
+                new.writestr(renamed(name.encode(), b"/").decode(), data)
+    copy.seek(0)
+    return copy
 
 
 def traced_inputs(path: Path) -> tuple[Any, ...]:

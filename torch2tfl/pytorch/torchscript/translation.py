@@ -178,9 +178,12 @@ class _Writer:
             return f"{self._global(_call, 'call')}({args[0]}, {node.s('name')!r})({', '.join(args[1:])})"
         if kind == "prim::CallMethod":  # of a class that is written in C++
             return f"getattr({args[0]}, {node.s('name')!r})({', '.join(args[1:])})"
-        if kind == "prim::PythonOp" and set(node.cconv()) <= {"d"}:
-            return f"{self._global(node.pyobj(), 'python')}({listed})"
-        if operators.schema_of(node):
+        if kind == "prim::PythonOp":
+            sources = {"d": iter(args), "c": map(self.literal, node.scalar_args())}
+            listed = ", ".join(next(sources[letter]) for letter in node.cconv())
+            return f"{self._global(_call_python, 'python')}({self._global(node.pyobj(), 'function')}, {listed})"
+        # A primitive with attributes is made for its own node, and crashes if it is called without one.
+        if operators.schema_of(node) and not (kind.startswith("prim::") and node.hasAttributes()):
             return f"{self._global(operators.function_for(node.schema()), kind.partition('::')[2])}({listed})"
         return f"{self._global(_refuse, 'unknown')}({kind!r})"
 
@@ -191,6 +194,11 @@ _UNPACKING = ("prim::ListUnpack", "prim::TupleUnpack", "prim::ConstantChunk")
 def _call(module: Any, method: str) -> Any:
     """Export learns which module an operator is in from the call of the module itself."""
     return module if method == "forward" else getattr(module, method)
+
+
+def _call_python(function: Callable[..., Any], *args: Any) -> Any:
+    """A custom autograd function, or a method under `torch.jit.ignore`, which expects a ScriptModule."""
+    return function(*(x._as_script() if hasattr(x, "_as_script") else x for x in args))
 
 
 def _child(container: Any, key: int | str) -> Any:
