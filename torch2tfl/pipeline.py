@@ -19,6 +19,7 @@ from torch2tfl.fileformat.reader import Operator, read_file
 from torch2tfl.generation import Bundle, generates
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
+from torch2tfl.ops import tfl
 from torch2tfl.options import Calibration, LanguageOptions, Options, Quantization, VerifyOptions
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
@@ -29,9 +30,9 @@ from torch2tfl.serialize import NamedGraph, write
 from torch2tfl.sources.source import Source
 from torch2tfl.targets import Consequence, Runtime, Target, choose, clients
 from torch2tfl.transforms import run_passes
-from torch2tfl.verification import RealInputs, matched, verify_signatures
+from torch2tfl.verification import Background, matched, verify_signatures
 
-VERIFIED_SAMPLES, FEW_SAMPLES = 8, 4
+VERIFIED_SAMPLES, SPARE_SAMPLES, FEW_SAMPLES = 8, 64, 4
 
 Progress = Callable[[str, int, int], None]  # what is being done; and how many are done of how many, or zeros
 
@@ -61,10 +62,10 @@ def convert(source: Source, options: Options, progress: Progress = lambda *_: No
     if settings := options.verification:
         settings = replace(settings, budget=options.quantization.min_snr if options.quantization else None)
         with run.stage("verify"):
-            report = subject.judge(file, settings, run.real)
+            report = subject.judge(file, settings, Background(run.real, run.spare, run.origins))
             # Without rounding, a fault shows for what it is. A model that came quantized has no such form.
             if report.uneven and not any(map(is_quantized, run.floats.values())):
-                unrounded = subject.judge(run.in_float(), VerifyOptions(trials=0, seed=settings.seed), {})
+                unrounded = subject.judge(run.in_float(), VerifyOptions(trials=0, seed=settings.seed), Background())
                 report = report if unrounded else unrounded
     model = Model(file, run.output_specs, subject.bundle)
     if summary := run.summary:
@@ -96,13 +97,13 @@ def check(source: Source, options: Options, progress: Progress = lambda *_: None
 @plain_settings()
 def verify(source: Source, file: ModelFile, settings: VerifyOptions, calibration: Calibration = None) -> Report:
     if generates(file) and hasattr(source.model, "generate"):
-        return _subject(source, LanguageOptions()).judge(file, settings, {})
-    subject, real = _subject(source, None), {}
+        return _subject(source, LanguageOptions()).judge(file, settings, Background())
+    subject, real, spare = _subject(source, None), {}, {}
     signatures = matched(subject.exportables(False), file)
     for key, data in per_signature(calibration, list(signatures)).items():
         with stored(data, signatures[key].interface) as samples:
-            real[key] = _some(samples)
-    return subject.judge(file, settings, real)
+            real[key], spare[key] = _some(samples), _some(samples, SPARE_SAMPLES) if file.has_branches else []
+    return subject.judge(file, settings, Background(real, spare))
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class _Subject:
 
     name: str
     exportables: Callable[[bool], Mapping[str, Exportable]]  # by signature; given whether sizes had better be static
-    judge: Callable[[ModelFile, VerifyOptions, RealInputs], Report]
+    judge: Callable[[ModelFile, VerifyOptions, Background], Report]
     example: Arguments = ((), {})
     dynamic_shapes: Any = None
     bundle: Bundle | None = None
@@ -123,7 +124,7 @@ def _subject(source: Source, language: LanguageOptions | None) -> _Subject:
         from torch2tfl.generation.language_model import LanguageModel
 
         model, name = LanguageModel(source.model, language), type(source.model).__name__
-        return _Subject(name, model.programs, lambda file, how, real: model.verify(file, how), bundle=model.bundle)
+        return _Subject(name, model.programs, lambda file, how, known: model.verify(file, how), bundle=model.bundle)
     example = source.args, source.kwargs
     found = as_exportables(source.model, any(example))
     judge = functools.partial(verify_signatures, found, example)
@@ -143,6 +144,7 @@ class _Run:
         self.notices = list(source.notices)
         self.counts: Counter[str] = Counter()
         self.real: dict[str, list[list[Tensor]]] = {}
+        self.spare: dict[str, list[list[Tensor]]] = {}
         self.summary: Summary | None = None
         self.verdicts: dict[Runtime, Verdict] = {}
 
@@ -180,9 +182,9 @@ class _Run:
         if self.summary and len(graphs) > 1:
             self.summary = replace(self.summary, float_bytes=lowering.weight_bytes(captured))
         with self.stage("serialize"):
-            file, origins = _write(graphs, self.interfaces, target)
+            file, self.origins = _write(graphs, self.interfaces, target)
         with self.stage("check the target") if target.devices else contextlib.nullcontext():
-            self._judge_limits(file, origins, floats)
+            self._judge_limits(file, floats)
         return file
 
     def in_float(self) -> ModelFile:
@@ -214,6 +216,8 @@ class _Run:
                     interface = self.interfaces[key]
                     given = files.enter_context(stored(data, interface, self.progress))
                     self.real[key] = _some(given)
+                    if any(node.op is tfl.if_ for node in graphs[key].walk()):
+                        self.spare[key] = _some(given, SPARE_SAMPLES)
                     self.notices += _on_few_samples(given, self.options.quantization)
                     fitted = functools.partial(lowering.as_graph_takes, interface=interface, graph=graphs[key])
                     samples[key] = given and given.mapped(fitted)
@@ -226,9 +230,9 @@ class _Run:
             self.problems += problems_of(error)
         return graphs
 
-    def _judge_limits(self, file: ModelFile, origins: list[list[Origin]], floats: Mapping[str, Graph]) -> None:
+    def _judge_limits(self, file: ModelFile, floats: Mapping[str, Graph]) -> None:
         def locate(operator: Operator, hint: str) -> Problem:
-            problem = origins[operator.subgraph][operator.index].problem(hint)
+            problem = self.origins[operator.subgraph][operator.index].problem(hint)
             return replace(problem, operator=problem.operator or operator.name)
 
         written = read_file(file.path)
@@ -246,8 +250,8 @@ class _Run:
             warnings.extend(one for lint in self.target.lints for one in lint(graph, examples) if one not in warnings)
 
 
-def _some(samples: Samples | None) -> list[list[Tensor]]:
-    return list(samples.spread(VERIFIED_SAMPLES)) if samples else []
+def _some(samples: Samples | None, most: int = VERIFIED_SAMPLES) -> list[list[Tensor]]:
+    return list(samples.spread(most)) if samples else []
 
 
 def _on_few_samples(samples: Samples | None, quantization: Quantization | None) -> list[str]:

@@ -345,12 +345,12 @@ def test_a_failure_of_locating_hides_nothing(cnn, monkeypatch):
     module, args, file = cnn
     whole = torch2tfl.verify(changed(module, "stem"), file, args)
     too_large = mock.Mock(side_effect=MemoryError)
-    for name, value, reason in (("MOST_BYTES", 100, "smaller input"), ("probes_of", too_large, "MemoryError")):
+    for name, value, reason in (("MOST_BYTES", 100, "smaller input"), ("Probes", too_large, "MemoryError")):
         monkeypatch.setattr(divergence, name, value)
         report = torch2tfl.verify(changed(module, "stem"), file, args)
         assert reason in report.divergence.summary
         assert dataclasses.replace(report, divergence=whole.divergence, layers=whole.layers) == whole
-    monkeypatch.setattr(divergence, "probes_of", None)
+    monkeypatch.setattr(divergence, "Probes", None)
     with pytest.raises(TypeError):  # a bug of ours is not passed off as a property of the file
         torch2tfl.verify(changed(module, "stem"), file, args)
 

@@ -184,6 +184,10 @@ class Reader:
         self._check_calls(file)
         return file
 
+    def operator_names(self) -> set[str]:
+        """Those that the file declares, without a look at its graphs."""
+        return {_code(code)[0] for code in self._model.tables(1, "operator code")}
+
     def tensors_of_types(self, dtypes: set[str]) -> Iterator[Tensor]:
         for at, tables in enumerate(self._tensor_tables):
             yield from (self._tensor(at, index) for index, table in enumerate(tables) if _dtype(table) in dtypes)

@@ -91,6 +91,7 @@ def _print_report(report: Report) -> None:
         print_table(["", *row] for row in report.table())
     lines = [str(report.generation)] if report.generation else []
     lines += [] if report.min_snr_db is None else [report.basis]
+    lines += [str(report.ways)] if report.ways else []
     tried = "; ".join(" ".join(f"{name}={n}" for name, n in sizes.items()) for sizes in report.sizes)
     for line in lines + ([f"sizes tried: {tried}"] if tried else []) + report.failures:
         print_lines([line])

@@ -5,3 +5,4 @@ from torch2tfl.results.outcome import Outcome, QuantizedSpec, SignatureSpec, Ten
 from torch2tfl.results.quantization import Kept, Summary
 from torch2tfl.results.verdicts import Findings, Needs, Verdict, causes
 from torch2tfl.results.verification import Divergence, Generation, LayerReport, Mismatch, OutputReport, Report, Status
+from torch2tfl.results.ways import Way, Ways

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch2tfl.errors import ConversionError, Problem, capital
+from torch2tfl.results.ways import Ways
 
 Status = Literal["match", "mismatch", "random", "inconclusive"]
 PLACES_SHOWN = 8
@@ -80,6 +81,7 @@ class Report:
     layers: list[LayerReport] = field(default_factory=list)  # then too, or with `VerifyOptions.by_layer`
     generation: Generation | None = None  # of a language model
     real_inputs: int = 0  # how many of the trials came from calibration data
+    ways: Ways | None = None  # of a file with IF
     uneven: bool = False  # a quantized file is far worse where a size is 1, which may be no matter of rounding
 
     def __bool__(self) -> bool:
@@ -118,6 +120,7 @@ class Report:
         width = max((len(output.name) for output in self.outputs), default=0)
         lines = [f"{output.name:{width}}  {output.status}{_figures(output)}" for output in self.outputs]
         lines += [] if self.min_snr_db is None else [f"{capital(self.basis)}."]
+        lines += [f"{self.ways}."] if self.ways else []
         return "\n".join(lines + self.failures + [*map(str, filter(None, [self.divergence]))] + self.notices)
 
 

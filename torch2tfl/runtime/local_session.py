@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,9 @@ class LocalSession:
             return self._interpreter.get_tensor(index, subgraph)
         except ValueError:
             return None
+
+    def tensors(self, indices: Sequence[int], subgraph: int) -> list[np.ndarray | None]:
+        return [self.tensor(index, subgraph) for index in indices]
 
     def partitions(self) -> list[tuple[list[int], list[int]]]:
         """The input and output tensors of each part of the first subgraph that XNNPACK has taken."""

@@ -81,6 +81,11 @@ class ModelFile:
         return metadata.DEFAULT_SIGNATURE
 
     @functools.cached_property
+    def has_branches(self) -> bool:
+        with reading(self.path) as reader:
+            return "IF" in reader.operator_names()
+
+    @functools.cached_property
     def quantized_types(self) -> tuple[set[str], set[str]]:
         """The dtypes of its quantized constants, and of its quantized activations."""
         found: tuple[set[str], set[str]] = set(), set()

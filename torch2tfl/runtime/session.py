@@ -1,6 +1,6 @@
 """The LiteRT interpreter in a worker process, where a crash is a refusal and not the end of the user's program."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,13 @@ class Session:
 
     def tensor(self, index: int, subgraph: int) -> np.ndarray | None:
         return self._isolated.call("tensor", index, subgraph)
+
+    def tensors(self, indices: Sequence[int], subgraph: int) -> list[np.ndarray | None]:
+        return self._isolated.call("tensors", indices, subgraph)
+
+    def kill(self, reason: str) -> None:
+        """From any thread. A call under way raises with this reason."""
+        self._isolated.kill(reason)
 
     def close(self) -> None:
         """Optional. It raises if the interpreter crashes on being freed, as after a write out of bounds."""

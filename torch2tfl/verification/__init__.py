@@ -5,4 +5,4 @@
 
 from torch2tfl.verification import snr, tolerance
 from torch2tfl.verification.reference import widened
-from torch2tfl.verification.signatures import RealInputs, matched, verify_signatures
+from torch2tfl.verification.signatures import Background, matched, verify_signatures

@@ -16,14 +16,14 @@ from torch2tfl.results import Divergence, LayerReport
 from torch2tfl.runtime import Session
 from torch2tfl.verification.eager_trace import Step, Trace
 from torch2tfl.verification.fault_localization import ErrorBounds, FaultSearch, bounds_of
-from torch2tfl.verification.intermediates import ProbingSession, probes_of
+from torch2tfl.verification.intermediates import MOST_BYTES, Probes, ProbingSession
 from torch2tfl.verification.job import Job
 from torch2tfl.verification.reference import Arguments, eager
+from torch2tfl.verification.snr import rounding_of
 from torch2tfl.verification.tensor_matching import Counterparts, Match, error_of
 from torch2tfl.verification.trials import Trial
+from torch2tfl.verification.ways import Branches
 
-MOST_BYTES = 4 * 2**30  # of the file's tensors, all kept at once
-ROUNDING = {"float16": 1e-6, "int8": 1e-3, "int4": 2e-2}  # the usual error of one layer
 _XNNPACK = "The fault is in XNNPACK: LiteRT's built-in kernels do not have it."
 
 
@@ -57,8 +57,7 @@ def examine(case: Case) -> tuple[Divergence | None, list[LayerReport]]:
     file = reader.read_file(case.job.file.path)
     stateful = any(operator.name == "VAR_HANDLE" for operator in file.operators())
     steps, bounds, outputs, shows = _compared(case, file, stateful)
-    narrow = set().union(*case.job.file.quantized_types)
-    search = FaultSearch(steps, bounds, outputs, max((ROUNDING.get(x, ROUNDING["int8"]) for x in narrow), default=None))
+    search = FaultSearch(steps, bounds, outputs, rounding_of(*case.job.file.quantized_types))
     jumps = search.jumps() if shows else []
     layers = _layers(steps, bounds, jumps)
     if not case.got:
@@ -74,15 +73,15 @@ def examine(case: Case) -> tuple[Divergence | None, list[LayerReport]]:
 
 def insides_of(job: Job, leaves: Sequence[Tree], trials: Sequence[Trial]) -> Iterator[Callable[[int], list[Tensor]]]:
     """After each trial, a function that gives the file's float tensors with so many elements, in order."""
-    file, index = reader.read_file(job.file.path), job.signature.entry.subgraph
-    tensors = [probe.tensor for probe in probes_of(file.subgraphs[index]) if probe.tensor.dtype == "float32"]
+    probes = Probes(reader.read_file(job.file.path), job.signature.entry.subgraph, Branches.of(job))
 
     def with_elements(count: int) -> list[Tensor]:
-        values = (session.values(x, index) for x in tensors if x.dynamic or math.prod(x.shape) == count)
+        floats = (one for one in probes.of_last_call(session) if one.tensor.dtype == "float32")
+        values = (session.values(one) for one in floats if one.tensor.dynamic or math.prod(one.tensor.shape) == count)
         return [x for x in values if x.numel() == count]
 
     with contextlib.suppress(ConversionError):  # the difference then stands as it is
-        if sum(x.nbytes for x in tensors) <= MOST_BYTES:
+        if sum(one.tensor.nbytes for one in probes.all if one.tensor.dtype == "float32") <= MOST_BYTES:
             session = ProbingSession(job.file.path, job.file.kernels)
             job.prelude(session)
             for trial in trials:
@@ -94,12 +93,10 @@ def _compared(
     case: Case, file: reader.File, stateful: bool
 ) -> tuple[list[Step], dict[Step, ErrorBounds], dict[Step, float], bool]:
     """The steps, their errors, those of the wrong outputs, and whether the fault showed in this run."""
-    key = case.job.signature.entry.key
-    index = file.signatures[key].subgraph if key else 0
-    probes, last = probes_of(file.subgraphs[index]), case.trials[-1]
+    probes, last = Probes(file, case.job.signature.entry.subgraph, Branches.of(case.job)), case.trials[-1]
     usual = sum(math.prod(x.example) for x in case.job.signature.entry.inputs)
     growth = sum(x.numel() for x in last.inputs) / (usual or 1)
-    if (size := sum(probe.tensor.nbytes for probe in probes) * growth) > MOST_BYTES:
+    if (size := sum(probe.tensor.nbytes for probe in probes.all) * growth) > MOST_BYTES:
         raise ConversionError(f"the file's tensors would take {size / 2**30:.0f} GB. Try a smaller input")
     first = {id(module): path for path, module in case.module.named_modules()}
     names = {path: first[id(module)] for path, module in case.module.named_modules(remove_duplicate=False)}
@@ -119,7 +116,7 @@ def _compared(
                 reference(trial.inputs)
                 continue
             got, start = case.run(session, trial), len(trace.steps)
-            counterparts = Counterparts(probes, lambda probe: session.values(probe.tensor, index), names)
+            counterparts = Counterparts(probes.of_last_call(session), session.values, names)
             with trace:
                 want = reference(trial.inputs) or {}
             bounds |= bounds_of(trace.steps[start:], matches, counterparts)

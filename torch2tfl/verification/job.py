@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch2tfl.capture import Arguments, Exportable
+from torch2tfl.ir import Origin
 from torch2tfl.options import VerifyOptions
 from torch2tfl.runtime import ModelFile, Runner, Session
 
@@ -21,3 +22,5 @@ class Job:
     arguments: Arguments = ((), {})  # the example's args and kwargs
     module: torch.nn.Module | None = None  # stands in for the source, in a later state
     prelude: Callable[[Session], None] = lambda session: None  # brings a new interpreter to that state
+    spare_samples: Sequence[Sequence[Tensor]] = ()  # further real inputs, for the ways that `samples` do not take
+    origins: Sequence[Sequence[Origin]] = ()  # of each operator of each subgraph, where the conversion is at hand

@@ -11,15 +11,25 @@ from torch.export import ExportedProgram
 from torch2tfl.capture import Exportable, example_tensors, name_of, rejection
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE
+from torch2tfl.ir import Origin
 from torch2tfl.options import VerifyOptions
 from torch2tfl.pytorch import in_eval_mode, replace_tensors
-from torch2tfl.results import Report
+from torch2tfl.results import Report, Ways
 from torch2tfl.runtime import ModelFile, Runner, Session
 from torch2tfl.verification.job import Job
 from torch2tfl.verification.reference import Arguments, ModelError, Reference, widened
 from torch2tfl.verification.verifier import verify_signature
 
 RealInputs = Mapping[str, Sequence[Sequence[Tensor]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Background:
+    """What is known apart from the source and the file. `Job` says what each is for."""
+
+    samples: RealInputs = dataclasses.field(default_factory=dict)
+    spare_samples: RealInputs = dataclasses.field(default_factory=dict)
+    origins: Sequence[Sequence[Origin]] = ()
 
 
 def matched(sources: Mapping[str, Exportable], file: ModelFile) -> dict[str, Runner]:
@@ -32,10 +42,15 @@ def matched(sources: Mapping[str, Exportable], file: ModelFile) -> dict[str, Run
 
 
 def verify_signatures(
-    sources: Mapping[str, Exportable], arguments: Arguments, file: ModelFile, settings: VerifyOptions, real: RealInputs
+    sources: Mapping[str, Exportable], arguments: Arguments, file: ModelFile, settings: VerifyOptions, known: Background
 ) -> Report:
     signatures = matched(sources, file)
-    jobs = {key: Job(sources[key], file, signatures[key], settings, real.get(key, ()), arguments) for key in sources}
+
+    def job(key: str) -> Job:
+        given = sources[key], file, signatures[key], settings, known.samples.get(key, ()), arguments
+        return Job(*given, spare_samples=known.spare_samples.get(key, ()), origins=known.origins)
+
+    jobs = {key: job(key) for key in sources}
     if len(jobs) == 1:
         report = verify_signature(*jobs.values())
     else:
@@ -76,6 +91,7 @@ def _merged(reports: Mapping[str, Report]) -> Report:
         trials=sum(report.trials for report in ones),
         real_inputs=sum(report.real_inputs for report in ones),
         uneven=any(report.uneven for report in ones),
+        ways=Ways.together([report.ways for report in ones if report.ways]),
         sizes=[sizes for report in ones for sizes in report.sizes],
         failures=[f"{key}: {text}" for key, report in items for text in report.failures],
         notices=[f"{key}: {text}" for key, report in items for text in report.notices],

@@ -33,6 +33,10 @@ def to_try(interface: Interface, example: Sizes, runs: Callable[[Sizes], bool]) 
     return [sizes for sizes in chosen if sizes != example]
 
 
+def label(sizes: Sizes) -> str:
+    return ", ".join(f"{name} = {n}" for name, n in sizes.items())
+
+
 def nearest(interface: Interface, target: Mapping[str, int]) -> Sizes | None:
     """Sizes within the ranges and the guards, each in turn as near to its target as can be."""
 

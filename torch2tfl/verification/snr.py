@@ -26,6 +26,7 @@ LEAST_FOUND, SOUND_FOUND = 0.5, 0.8  # of detections, or of a mask's foreground
 LEAST_FOUND_IN_NOISE = 0.2  # what a model finds in made-up inputs lies near its threshold
 FEW_IN_FOREGROUND = 32
 MANY_LEVELS, NEAR_LEVELS = 64, 0.02  # among so many distinct integers, those within this share of their range agree
+ROUNDING = {"float16": 1e-6, "int8": 1e-3, "int4": 2e-2}  # one layer's usual error, as a share of the signal's power
 
 _BUDGET = "--min-snr DB, or Quantization(mode, min_snr=DB), keeps the sensitive layers at higher precision"
 ADVICE = f"Either the file has other weights, or quantization has ruined it. With calibration data, {_BUDGET}."
@@ -73,6 +74,11 @@ def marks_for(weights: set[str], activations: set[str], settings: VerifyOptions)
         # The user accepts this much noise. The budget was met on other samples than these, which may fare worse.
         return Marks(min(least, budget / 2), min(SOUND_SNR, budget * 0.75), shared)
     return Marks(least, SOUND_SNR, shared)
+
+
+def rounding_of(weights: set[str], activations: set[str]) -> float | None:
+    """The error that a layer with these quantized dtypes usually adds. None for a float file."""
+    return max((ROUNDING.get(dtype, ROUNDING["int8"]) for dtype in weights | activations), default=None)
 
 
 def judged(name: str, pairs: Sequence[Pair], labels: Sequence[str], marks: Marks) -> Judgement:

@@ -21,17 +21,24 @@ MADE_UP_LIMIT = 2**28
 
 
 @dataclass(frozen=True)
-class Trial:
+class Candidate:
     """`inputs` are in the source's order."""
 
     label: str
     sizes: Sizes
     inputs: list[Tensor]
-    outputs: dict[KeyPath, Any]
 
     def feed(self, leaves: Sequence[Tree]) -> dict[str, Tensor]:
         """The inputs by their names in the file."""
         return {leaf.name: x for leaf, x in zip(leaves, self.inputs, strict=True)}
+
+    def answered(self, outputs: dict[KeyPath, Any]) -> "Trial":
+        return Trial(self.label, self.sizes, self.inputs, outputs)
+
+
+@dataclass(frozen=True)
+class Trial(Candidate):
+    outputs: dict[KeyPath, Any]
 
 
 def shape_at(leaf: Tree, chosen: Sizes) -> list[int]:
@@ -99,7 +106,7 @@ def fresh_trials(
         notices.append("PyTorch rejected every fresh input or gave NaN for it, so only the example was compared.")
     if interface.sizes:
         others = sizes.to_try(interface, example.sizes, lambda chosen: bool(attempt("", chosen, advance=False)))
-        sized = [attempt(", ".join(f"{name} = {n}" for name, n in chosen.items()), chosen) for chosen in others]
+        sized = [attempt(sizes.label(chosen), chosen) for chosen in others]
         if not any(sized):
             notices.append("PyTorch ran at none of the other sizes that were tried, so only one size was compared.")
         fresh += sized

@@ -14,16 +14,21 @@ from torch2tfl.capture import gist, name_of, parameter_names, rejection
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.metadata import KeyPath, Tree
 from torch2tfl.ir.dtypes import dtype_name
-from torch2tfl.pytorch import pytrees
-from torch2tfl.results import Divergence, OutputReport, Report, Status
+from torch2tfl.pytorch import pytrees, replace_tensors
+from torch2tfl.results import Divergence, OutputReport, Report, Status, Ways
 from torch2tfl.verification import inputs, own_rounding, snr, tolerance
 from torch2tfl.verification.divergence import Case, examine, insides_of
+from torch2tfl.verification.far_inputs import far_inputs
+from torch2tfl.verification.flips import Flips, follow_flips
 from torch2tfl.verification.job import Job
+from torch2tfl.verification.perturbation import JITTER, Jitter
 from torch2tfl.verification.quantized import judge_quantized
-from torch2tfl.verification.reference import ModelError, eager
+from torch2tfl.verification.reference import ModelError, Reference, eager
 from torch2tfl.verification.tensor_matching import error_of
 from torch2tfl.verification.ties import TiesAsIn
-from torch2tfl.verification.trials import Trial, fresh_trials, has_nan, made_up_examples, shape_at
+from torch2tfl.verification.trials import Candidate, Trial, fresh_trials, has_nan, made_up_examples, shape_at
+from torch2tfl.verification.way_search import Search, seek
+from torch2tfl.verification.ways import Branches
 
 JITTERED_PAIRS = 4
 FEW = 1000  # wrong values that one flipped threshold may cause
@@ -35,6 +40,14 @@ _SIZE_ONE_HINT = (
     "Only sizes of 1 differ. torch.export assumes that no size is 1, so it misses a branch on one, and a squeeze(). "
     "Rewrite that, or declare a larger minimum, as in Dim(name, min=2)."
 )
+_FLIPPED = (
+    "On {labels}, rounding makes the file decide otherwise than PyTorch. "
+    "It was compared with a run of PyTorch whose weights and inputs were moved as rounding moves them."
+)
+_UNSTABLE = "On {labels}, the file differs, but rounding changes PyTorch's own result as much, so that was not judged."
+_FAR = "That input was made up to reach another way, so it does not decide. Check that way on real data."
+_SEEK_WITH_DATA = "Give calibration data that goes there: integer ranges hold for no other input."
+_SEEK_BY_HAND = "Verify it with an example that goes there."
 
 
 def verify_signature(job: Job) -> Report:
@@ -44,6 +57,8 @@ def verify_signature(job: Job) -> Report:
         verification.run_file()
     if verification.marks is None:
         verification.allow_for_ties_and_rounding()
+    else:
+        verification.allow_for_flips()
     return verification.with_layers(verification.report())
 
 
@@ -66,6 +81,11 @@ class _Verification:
         self.notices: list[str] = []
         self.outliers: set[str] = set()
         self.usual: dict[str, float] = {}  # each float output's typical value, once some trial differs
+        self.branches = Branches.of(job)
+        self.search: Search | None = None
+        self.far: set[int] = set()  # the trials that were made up to reach a way
+        self.left_out: set[int] = set()
+        self.flips = Flips()
         # Each of these has an entry per trial.
         self.trials: list[Trial] = []
         self.got: list[Outputs] = []
@@ -74,7 +94,10 @@ class _Verification:
         self.wrong: list[int] = []
 
     def run_source(self) -> None:
-        """All of PyTorch's answers come first, so that its copy of the weights is gone before LiteRT makes one."""
+        """All of PyTorch's answers come first, so that its copy of the weights is gone before LiteRT makes one.
+
+        Only the search for further ways needs both at once.
+        """
         (args, kwargs), samples = self.job.arguments, self.job.samples
         if not (args or kwargs) and not isinstance(self.source, torch.nn.Module):
             args, kwargs = self.source.example_inputs or ((), {})
@@ -103,19 +126,38 @@ class _Verification:
                 settings = dataclasses.replace(self.settings, trials=0) if others else self.settings
                 near = bool(self.marks and self.marks.shared_scales)  # calibrated
                 fresh, self.notices = fresh_trials(reference, example, self.leaves, self.interface, settings, near)
-            self.ranked, self.real = reference.hints.ranked, len(real)
+                self.trials, self.real = [example, *others, *fresh], len(real)
+                if self.branches:
+                    self._seek_other_ways(self.branches, reference, near)
+            self.ranked = reference.hints.ranked
             break
-        self.trials = [example, *others, *fresh]
         if self.marks:
-            self.marks = own_rounding.marks_for(
-                self.marks, self.module, self.arguments, self.settings.seed, self.trials
-            )
+            usual = [example, *others, *fresh]
+            self.marks = own_rounding.marks_for(self.marks, self.module, self.arguments, self.settings.seed, usual)
         self.paths = self._match_outputs(example.outputs)
         self.want = [self._named(trial.outputs) for trial in self.trials]
         self.also_right = [[] for _ in self.trials]
         if draws and not self.signature.is_recorded:
             for want, again in zip(self.want, self._replay(seed=self.settings.seed + 1), strict=False):
                 self.random |= {name for name in again if not torch.equal(want[name], again[name])}
+
+    def _seek_other_ways(self, branches: Branches, reference: Reference, near: bool) -> None:
+        """Among further real inputs, and then, unless they must stay `near` to those, among made-up ones."""
+        example, seed = self.trials[0], self.settings.seed
+        numbered = enumerate(self.job.spare_samples, self.real + 1)
+        spare = [Candidate(*self._real_input(number, sample, example.inputs)) for number, sample in numbered]
+        spare = [one for one in spare if not any(all(map(torch.equal, one.inputs, x.inputs)) for x in self.trials)]
+        far = far_inputs(example, self.leaves, self.interface, reference.hints.table_rows, branches.thresholds(), seed)
+        candidates = itertools.chain(spare, () if near else far) if self.settings.trials else ()
+        try:
+            self.search = seek(branches, reference, self.trials, self.leaves, candidates)
+        except ConversionError as error:
+            self.notices.append(f"The ways through the file could not be followed: {error.summary}.")
+            return
+        real = {one.label for one in spare}
+        self.far = {i for i, one in enumerate(self.search.trials, len(self.trials)) if one.label not in real}
+        self.real += len(self.search.trials) - len(self.far)
+        self.trials += self.search.trials
 
     def run_file(self) -> None:
         """In an interpreter of its own, so that the model's state is neither used nor changed."""
@@ -144,6 +186,7 @@ class _Verification:
                 # Outputs agree with one order of ties or the other as a whole.
                 if self.wrong[i] and (count := self._count_wrong(i, outputs)) < self.wrong[i]:
                     self.want[i], self.wrong[i] = outputs, count
+        self.allow_for_flips()
         for pair in range(1, JITTERED_PAIRS + 1):
             before = sum(self.wrong)
             if not before or self.settings.atol is not None:
@@ -158,8 +201,45 @@ class _Verification:
             if sum(self.wrong) > max(before / 2, FEW):
                 return  # rounding would have explained most of them
 
+    def allow_for_flips(self) -> None:
+        if not (self.branches and self.got) or self.settings.atol is not None:
+            return
+        names, marks = [name for name in self.paths if name not in self.random], self.marks
+        floats = [name for name in names if self.want[0][name].is_floating_point()]
+
+        def differs() -> bool:
+            if marks is None:
+                return any(self._count_wrong(i, self.want[i]) for i, count in enumerate(self.wrong) if count)
+            groups = [self._usual_trials(), *([i] for i in self.far if i < len(self.got))]
+            judgements = (one for group in groups for one in self._judged(group, marks).values())
+            return any(one.fault or (one.doubt and one.outliers) for one in judgements)
+
+        rounding = snr.rounding_of(*self.job.file.quantized_types) or JITTER**2
+        compared = floats or names if marks else names
+        self.flips = follow_flips(self.got, self.want, compared, rounding, lambda by: self._replay(moved=by), differs)
+        self.wrong = [count and self._count_wrong(i, self.want[i]) for i, count in enumerate(self.wrong)]
+        if marks and self.flips.flipped:
+            self.notices.append(_FLIPPED.format(labels=self._labels(self.flips.flipped)))
+        if marks and marks.warns:
+            self._leave_out_unstable(marks)
+
+    def _leave_out_unstable(self, marks: snr.Marks) -> None:
+        """Where several decisions hang on rounding, no run of PyTorch may flip just those that the file does."""
+
+        def fails(chosen: Sequence[int]) -> bool:
+            return any(one.fault for one in self._judged(chosen, marks).values())
+
+        usual = self._usual_trials()
+        unstable = {i for i in usual if i in self.flips.unstable and fails([i])}
+        if unstable and 2 * len(unstable) < len(usual) and fails(usual):
+            self.left_out = unstable
+            self.notices.append(_UNSTABLE.format(labels=self._labels(unstable)))
+
+    def _labels(self, chosen: set[int]) -> str:
+        return " and ".join(self.trials[i].label for i in sorted(chosen))
+
     def report(self) -> Report:
-        outputs = self._by_ratio(dataclasses.replace(self.marks, made_up=not self.real)) if self.marks else {}
+        outputs = self._by_ratio(self.marks) if self.marks and self.got else {}
         outputs = {name: outputs.get(name) or self._report_on(name) for name in (self.paths if self.got else ())}
         wrong = list(itertools.compress(self.trials, self.wrong))
         if wrong and all(1 in trial.sizes.values() for trial in wrong) and len(wrong) < len(self.got):
@@ -168,7 +248,17 @@ class _Verification:
         figures = list(outputs.values()), len(self.got), sizes
         least = self.marks.least if self.marks else None
         uneven = any(t.label in self.outliers for t in self.trials if 1 in t.sizes.values())
-        return Report(*figures, self.failures, self.notices, least, real_inputs=self.real, uneven=uneven)
+        ways = self._ways()
+        return Report(*figures, self.failures, self.notices, least, real_inputs=self.real, ways=ways, uneven=uneven)
+
+    def _ways(self) -> Ways | None:
+        if not (self.branches and self.search):
+            return None
+        compared = (taken for i, taken in enumerate(self.search.taken[: len(self.got)]) if i not in self.left_out)
+        ways = self.branches.report(set().union(*compared), self.search.tried)
+        if len(self.got) == len(self.trials):
+            self.notices += ways.notices(_SEEK_WITH_DATA if self.marks and self.marks.shared_scales else _SEEK_BY_HAND)
+        return ways
 
     def with_layers(self, report: Report) -> Report:
         """Only a difference, or a request, pays for looking inside. The verdict stands even if that is impossible."""
@@ -238,16 +328,26 @@ class _Verification:
         return {name: absent if value is None else torch.as_tensor(value) for name, value in values.items()}
 
     def _replay(
-        self, seed: int | None = None, ties: bool = False, jitter: int = 0, probing: bool = False
+        self,
+        seed: int | None = None,
+        ties: bool = False,
+        jitter: int = 0,
+        probing: bool = False,
+        moved: Jitter | None = None,
     ) -> list[Outputs]:
-        """The trials once more from the initial state, as far as the source accepts them."""
+        """The trials once more from the initial state, as far as the source accepts them.
+
+        `moved` errs on weights and inputs alone, and by any amount.
+        """
         results, seed = [], self.settings.seed if seed is None else seed
         trials = self.trials[: len(self.got) if ties else None]
         insides = insides_of(self.job, self.leaves, trials) if probing else itertools.repeat(None)
         with eager(self.module, self.arguments, seed, jitter) as reference, contextlib.suppress(ModelError):
+            if moved:
+                replace_tensors(self.module, moved.moved, parameters=True)
             for i, (trial, inside) in enumerate(zip(trials, insides, strict=False)):
                 with TiesAsIn(list(self.got[i].values()), inside) if ties else contextlib.nullcontext():
-                    outputs = reference(trial.inputs) or {}
+                    outputs = reference([moved.moved(x) if moved else x for x in trial.inputs]) or {}
                 results.append(self._named(outputs))
         return results
 
@@ -295,10 +395,9 @@ class _Verification:
 
     def _by_ratio(self, marks: snr.Marks) -> dict[str, OutputReport]:
         """Rounding may change which indices win while their scores agree, so beside floats those only get a notice."""
-        shapes = {leaf.name: leaf.shape for leaf in self.interface.outputs.tensors}
-        names = [name for name in self.paths if name not in self.random] if self.got else []
-        trials = [(one.label, got, want) for one, got, want in zip(self.trials, self.got, self.want, strict=False)]
-        judgements, reports = judge_quantized(trials, {name: shapes[name] for name in names}, self.ranked, marks), {}
+        judgements, reports = self._judged(self._usual_trials(), marks), {}
+        for i in sorted(self.far.intersection(range(len(self.got)))):
+            judgements |= {name: one for name, one in self._far_faults(i, marks).items() if not judgements[name].fault}
         has_floats = any(one.report.snr_db is not None for one in judgements.values())
         for name, one in judgements.items():
             reports[name] = one.report
@@ -314,6 +413,25 @@ class _Verification:
                 self.notices.append(one.doubt)
         self.failures += [snr.ADVICE] * any(one.status == "mismatch" for one in reports.values())
         return reports
+
+    def _usual_trials(self) -> list[int]:
+        return [i for i in range(len(self.got)) if i not in self.far | self.left_out]
+
+    def _judged(self, chosen: Sequence[int], marks: snr.Marks) -> dict[str, snr.Judgement]:
+        by_name = {leaf.name: leaf.shape for leaf in self.interface.outputs.tensors}
+        shapes = {name: by_name[name] for name in self.paths if name not in self.random}
+        trials = [(self.trials[i].label, self.got[i], self.want[i]) for i in chosen]
+        made_up = not self.real or not self.far.isdisjoint(chosen)
+        return judge_quantized(trials, shapes, self.ranked, dataclasses.replace(marks, made_up=made_up))
+
+    def _far_faults(self, i: int, marks: snr.Marks) -> dict[str, snr.Judgement]:
+        """A sound file may fare badly far from real data, so there only a result with no likeness at all is a fault."""
+        faults = {name: one for name, one in self._judged([i], marks).items() if one.fault}
+        if faults and marks.warns:
+            lenient = {} if i in self.flips.unstable else self._judged([i], dataclasses.replace(marks, least=0))
+            excused = [name for name in faults if name not in lenient or not lenient[name].fault]
+            self.notices += [f"{faults.pop(name).fault} {_FAR}" for name in excused]
+        return faults
 
     def _why_uninformative(self, name: str) -> str | None:
         answers = [want[name] for want in self.want]

@@ -23,8 +23,9 @@ def verdict(title: str, outcome: Outcome) -> Markup:
             parts.append(tag("div", tag("p", found.summary), places, class_="fault", id="divergence"))
         heads, *rows = report.table()
         basis = report.min_snr_db is not None and f"{capital(report.basis)}."
+        ways = report.ways and f"{report.ways}."
         parts += [table(heads, rows, numbers=range(2, len(heads))) if rows else None]
-        parts += [tag("p", text) for text in filter(None, [report.generation, basis, *report.failures])]
+        parts += [tag("p", text) for text in filter(None, [report.generation, basis, ways, *report.failures])]
     return tag("header", parts, [tag("p", notice, class_="note") for notice in outcome.all_notices])
 
 
