@@ -10,7 +10,7 @@ from tflite import BuiltinOperator as Code
 from tflite import MirrorPadMode
 
 from torch2tfl.ir import IntegerKernel, Layout, Node, Scale, op
-from torch2tfl.ir.declaration import Declare, OptionsTable, Result
+from torch2tfl.ir.declaration import Declare, Index, OptionsTable, Result
 from torch2tfl.ir.dtypes import ANY, BOOL, NUMBER
 from torch2tfl.ir.lazy import Tensor, torch
 from torch2tfl.ir.sizes import Size, ceil_div, same, simplified, static
@@ -89,6 +89,12 @@ def _blocks(code: int, table: str) -> Declare:
 @moving(Code.RESHAPE, (1, 1), result=_shaped, dtypes=ANY, max_rank=64, operands=_reshape_operands)
 def reshape(x: Tensor, *, shape: list[int]) -> Tensor:
     return x.reshape(shape)
+
+
+@op(Code.RESHAPE, dtypes=ANY, max_rank=64, folds=False)
+def barrier(x: Tensor, shape: Index) -> Tensor:
+    """`x`, whose own shape that is. The runtime prepares what follows only once this has run."""
+    return x.reshape(shape.tolist())
 
 
 @moving(

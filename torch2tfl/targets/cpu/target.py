@@ -9,6 +9,7 @@ from torch2tfl.targets.cpu.fitting import fit
 from torch2tfl.targets.cpu.in_place import without_overwrites
 from torch2tfl.targets.cpu.limits import CPU
 from torch2tfl.targets.cpu.nested_results import with_own_results
+from torch2tfl.targets.cpu.untaken_ways import with_barriers
 from torch2tfl.targets.target import Target
 
 
@@ -19,5 +20,5 @@ def around(others: Sequence[Target], integer_only: bool) -> Target:
     return target & Target(
         before_quantization=(fit, with_own_results),
         after_quantization=(sums,),
-        before_writing=(without_overwrites,) * target.in_place,
+        before_writing=(with_barriers, *[without_overwrites] * target.in_place),
     )
