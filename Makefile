@@ -23,7 +23,7 @@ test-all: $(VENV)/installed-dev
 test-runtimes: runtimes $(VENV)/installed-dev
 	REQUIRE_RUNTIMES=1 $(BIN)/pytest -q -n auto
 
-runtimes: $(patsubst %,$(RUNTIMES)/%/installed,old micro lm) examples/browser/node_modules/installed
+runtimes: $(patsubst %,$(RUNTIMES)/%/installed,old micro lm mediapipe) examples/browser/node_modules/installed
 	@test -x "$(CHROMIUM)" || { echo "Chromium is missing: apt-get install chromium, or set CHROMIUM to its path." >&2; exit 1; }
 	@test -f "$(VK_ICD_FILENAMES)" || { echo "SwiftShader is missing: it comes with Chromium. Set VK_ICD_FILENAMES to its vk_swiftshader_icd.json." >&2; exit 1; }
 	@$(PYTHON) -c 'import ctypes; ctypes.CDLL("libvulkan.so.1")' 2>/dev/null || { echo "SwiftShader's Vulkan loader is missing: apt-get install libvulkan1." >&2; exit 1; }
@@ -76,6 +76,7 @@ $(VENV)-peer-language/installed:
 PACKAGES_old := tflite-runtime==2.14.0 "numpy<2"
 PACKAGES_micro := --pre tflite-micro
 PACKAGES_lm := litert-lm
+PACKAGES_mediapipe := mediapipe
 
 $(RUNTIMES)/%/installed:
 	$(PYTHON) -m venv $(@D)

@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from torch2tfl.decomps import register_decomp
     from torch2tfl.errors import ConversionError
     from torch2tfl.model import load
-    from torch2tfl.options import Quantization
+    from torch2tfl.options import Quantization, Task
 
-__all__ = ["ConversionError", "Quantization", "check", "convert", "load", "register_decomp", "verify"]
+__all__ = ["ConversionError", "Quantization", "Task", "check", "convert", "load", "register_decomp", "verify"]
 
 _HOMES = dict.fromkeys(("check", "convert", "verify"), "api") | {"load": "model", "register_decomp": "decomps"}
-_HOMES |= {"ConversionError": "errors", "Quantization": "options"}
+_HOMES |= {"ConversionError": "errors", "Quantization": "options", "Task": "options"}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ from torch2tfl.capture import Exportables, as_arguments
 from torch2tfl.errors import refusing_exit
 from torch2tfl.fileformat import temporary
 from torch2tfl.model import Model, file_of
-from torch2tfl.options import Calibration, Options, VerifyOptions
+from torch2tfl.options import Calibration, Options, Task, VerifyOptions, as_task
 from torch2tfl.results import Findings, Report, progress_text
 from torch2tfl.runtime import start_worker
 from torch2tfl.sources.calibration import own_calibration
@@ -89,11 +89,12 @@ def verify(
     atol: float | None = None,
     min_snr: float | None = None,
     calibration: Calibration = None,
+    task: str | Task | None = None,
 ) -> Report:
     """Run a file against its source, on the example inputs and `trials` fresh ones. The report is true if they match.
 
     Without example inputs, their shapes and dtypes come from the file. A quantized file is held to `min_snr` dB, and
-    best tried on real inputs, from `calibration`.
+    best tried on real inputs, from `calibration`. `task` is read from the file, unless it is given.
     """
     settings = VerifyOptions(trials, seed, rtol, atol, min_snr)
     with _guarded():
@@ -102,7 +103,7 @@ def verify(
         with _source(source, args, kwargs) as found:
             if calibration is None and any(file.quantized_types):
                 calibration = own_calibration(found)
-            return pipeline.verify(found, file, settings, calibration)
+            return pipeline.verify(found, file, settings, calibration, as_task(task))
 
 
 @contextlib.contextmanager
@@ -113,7 +114,7 @@ def _source(source: Exportables | Named, args: Any, kwargs: Any) -> Iterator[Sou
         yield Source(source, args, kwargs)
         return
     with named_source(source) as found:
-        yield replace(found, args=args, kwargs=kwargs) if args or kwargs else found
+        yield replace(found, args=args, kwargs=kwargs, sized=True) if args or kwargs else found
 
 
 def _with_own_calibration(options: Options, source: Source) -> Options:

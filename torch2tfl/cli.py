@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
-from torch2tfl.commands import check, convert, inspect, ops, verify
+from torch2tfl.commands import check, convert, inspect, ops, run, verify
 from torch2tfl.errors import ConversionError, WrongUsage, refusing_exit
 from torch2tfl.fileformat import temporary
 from torch2tfl.report import print_failure
@@ -55,7 +55,7 @@ def _explain(error: Exception) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[convert.convert, verify.verify, check.check, inspect.inspect, ops.ops],
+    commands=[convert.convert, run.run, verify.verify, check.check, inspect.inspect, ops.ops],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="torch2tfl", message="%(package)s %(version)s")

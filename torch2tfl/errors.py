@@ -102,13 +102,13 @@ def _paragraph(problems: list[Problem], every_place: bool) -> str:
     return "\n".join(heading + [f"    {line}" for line in lines])
 
 
-def require(package: str, needs: str = "") -> ModuleType:
-    """Import an optional package. `needs` says what for, if not for the model."""
+def require(package: str, needs: str = "", distribution: str = "") -> ModuleType:
+    """Import an optional package. `needs` says what for, if not for the model. pip knows it as `distribution`."""
     try:
         return importlib.import_module(package.replace("-", "_"))
     except ImportError as error:
         needs = needs or f"this model needs {package}"
-        raise ConversionError(f"{needs} ({error}). Run: pip install {package}") from error
+        raise ConversionError(f"{needs} ({error}). Run: pip install {distribution or package}") from error
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch2tfl.generation import Bundle, model_in
 from torch2tfl.options import BUNDLE_SUFFIX
 from torch2tfl.pytorch import pytrees
 from torch2tfl.runtime import ModelFile, Runner
+from torch2tfl.tasks import Answer, BaseTask, caller, sample_of, task_in
 
 
 class Signature:
@@ -51,6 +52,18 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.signatures[self._file.default_signature](*args, **kwargs)
+
+    def run(self, path: Any = None, /, *, text: str | None = None) -> Answer:
+        """The answer of a file with a task, for a picture, a recording or a text: a dict, as `run --json` has it."""
+        if not (task := self._task):
+            raise ConversionError("the file has no task. Convert the model with task=, or call it with tensors.")
+        decoded = task.decode(sample_of(task.medium, path, text))
+        with self._file.lock:
+            return task.run(caller(self._file, self._file.local_session), decoded)
+
+    @functools.cached_property
+    def _task(self) -> BaseTask | None:
+        return task_in(self._file.path)
 
     def __bytes__(self) -> bytes:
         return self._file.path.read_bytes()

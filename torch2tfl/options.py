@@ -1,8 +1,9 @@
 """What a conversion is asked to do. The library's keywords and the command line's flags both fill these records."""
 
 import math
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any
@@ -12,10 +13,14 @@ from torch2tfl.errors import ConversionError
 TARGETS = ("cpu", "gpu", "micro")  # each is a package in `targets/`
 OLD_MINORS = range(14, 22)  # of TensorFlow Lite 2. All are held to the limits of the first.
 
+AUTO = "auto"
+# Each is a module in `tasks/`. `auto` takes the first that recognises the model.
+TASKS = ("image-classification",)
+
 BUNDLE_SUFFIX = ".litertlm"
 CONTEXT, PREFILL = 2048, 128  # a language model's tokens, unless the user or the model says otherwise
 
-Calibration = Iterable[Any] | Mapping[str, Iterable[Any]] | None
+Calibration = Iterable[Any] | Mapping[str, Iterable[Any]] | os.PathLike[str] | None
 ChannelsLast = bool | str | Iterable[str]
 
 
@@ -142,6 +147,53 @@ class LanguageOptions:
     bundled: bool = False
 
 
+@dataclass(frozen=True)
+class Task:
+    """What the model is for, with what its library does not say. `name` may be "auto".
+
+    `labels` are the names of its classes, or the path of a file with one on each line. `mean` and `std` are of pixels
+    from 0 to 1: one number, or one for each channel. `processor` is transformers' tokenizer, image processor or feature
+    extractor, for a model that was not loaded beside one.
+    """
+
+    name: str
+    _: KW_ONLY
+    labels: Sequence[str] | str | os.PathLike[str] | None = None
+    mean: Any = None
+    std: Any = None
+    processor: Any = None
+
+    def __post_init__(self) -> None:
+        if self.name not in (AUTO, *TASKS):
+            raise ConversionError(f"{self.name!r} is not a task. Choose from {AUTO}, {', '.join(TASKS)}.")
+        if not isinstance(self.labels, str | os.PathLike | None):
+            object.__setattr__(self, "labels", _checked_labels(self.labels))
+        for name in ("mean", "std"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _per_channel(name, value))
+
+
+def _checked_labels(labels: Any) -> tuple[str, ...]:
+    if not isinstance(labels, Iterable) or isinstance(labels, Mapping | set | frozenset | bytes):
+        raise ConversionError(f"labels must be a list in the order of the classes, not {type(labels).__name__}")
+    names = tuple(map(str, labels))
+    if wrong := [name for name in names if not name.strip() or re.search(r"[\n\r\0]", name)]:
+        raise ConversionError(f"a label must be one line of text, not {wrong[0]!r}")
+    return names
+
+
+def _per_channel(name: str, value: Any) -> tuple[float, ...]:
+    plain = value.reshape(-1).tolist() if hasattr(value, "reshape") else value
+    numbers = tuple(plain) if isinstance(plain, list | tuple) else (plain,)
+    if len(numbers) not in (1, 3) or not all(isinstance(x, Real) and math.isfinite(x) for x in numbers):
+        raise ConversionError(f"{name} must be one number, or three for red, green and blue, not {value!r}")
+    if name == "std" and min(numbers) <= 0:
+        raise ConversionError(f"std must be above 0, not {value!r}")
+    if max(map(abs, numbers)) > 2:
+        raise ConversionError(f"{name} is of pixels from 0 to 1: divide {value!r} by 255")
+    return tuple(map(float, numbers))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Each field is a keyword of `convert`, and is filled by the command line's flag of the same name.
@@ -149,9 +201,11 @@ class Options:
     `dynamic_shapes` is as `torch.export.export` takes it. `quantize` is a mode or a `Quantization`, and `calibration`
     gives real inputs for it. `target` is "cpu", "gpu" or "micro", and `min_runtime` the oldest TensorFlow Lite that
     must run the file, such as "2.14". `channels_last` exposes all images, or the named ones, as NHWC.
+    `task` is a name, "auto" or a `Task`: the file then takes what an app has, and `calibration` may be a folder.
     With `verify`, the file is run in LiteRT against the source before it is returned.
     """
 
+    task: str | Task | None = None
     dynamic_shapes: Any = None
     quantize: str | Quantization | None = None
     calibration: Calibration = None
@@ -163,6 +217,7 @@ class Options:
 
     def __post_init__(self) -> None:
         self.quantization  # noqa: B018 - an unknown mode is refused now
+        as_task(self.task)
         _check_target(self.target, self.min_runtime)
 
     @property
@@ -172,6 +227,10 @@ class Options:
     @property
     def verification(self) -> VerifyOptions | None:
         return self.verify if isinstance(self.verify, VerifyOptions) else VerifyOptions() if self.verify else None
+
+
+def as_task(task: str | Task | None) -> Task | None:
+    return task if isinstance(task, Task | None) else Task(task)
 
 
 def _check_target(name: str, min_runtime: str | None) -> None:

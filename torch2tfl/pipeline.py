@@ -14,13 +14,13 @@ from torch import Tensor
 from torch2tfl import lowering
 from torch2tfl.capture import Arguments, Captured, Exportable, as_exportables, capture, example_tensors, title_of
 from torch2tfl.errors import ConversionError, Problem, cannot_convert, counted, problems_of, require
-from torch2tfl.fileformat import metadata
+from torch2tfl.fileformat import associated_files, metadata
 from torch2tfl.fileformat.reader import Operator, read_file
 from torch2tfl.generation import Bundle, generates
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.ops import tfl
-from torch2tfl.options import Calibration, LanguageOptions, Options, Quantization, VerifyOptions
+from torch2tfl.options import Calibration, LanguageOptions, Options, Quantization, Task, VerifyOptions, as_task
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
 from torch2tfl.quantize import Host, Samples, is_quantized, per_signature, quantize, stored
@@ -28,7 +28,9 @@ from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
 from torch2tfl.sources.source import Source
+from torch2tfl.sources.task import for_task
 from torch2tfl.targets import Consequence, Runtime, Target, choose, clients
+from torch2tfl.tasks import records_of, task_in
 from torch2tfl.transforms import run_passes
 from torch2tfl.verification import Background, matched, verify_signatures
 
@@ -95,7 +97,13 @@ def check(source: Source, options: Options, progress: Progress = lambda *_: None
 
 
 @plain_settings()
-def verify(source: Source, file: ModelFile, settings: VerifyOptions, calibration: Calibration = None) -> Report:
+def verify(
+    source: Source, file: ModelFile, settings: VerifyOptions, calibration: Calibration = None, task: Task | None = None
+) -> Report:
+    if task is None and (recorded := task_in(file.path)):
+        task = recorded.options()
+    if task:
+        source, calibration = for_task(source, task, calibration)
     if generates(file) and hasattr(source.model, "generate"):
         return _subject(source, LanguageOptions()).judge(file, settings, Background())
     subject, real, spare = _subject(source, None), {}, {}
@@ -135,6 +143,12 @@ class _Run:
     """From a source to a file. With `persevere`, a stage's refusal is noted, and the rest of the model goes on."""
 
     def __init__(self, source: Source, options: Options, progress: Progress, persevere: bool) -> None:
+        if task := as_task(options.task):
+            if options.dynamic_shapes is not None:
+                source = replace(source, dynamic_shapes=options.dynamic_shapes)
+            source, calibration = for_task(source, task, options.calibration, options.target)
+            options = replace(options, calibration=calibration, dynamic_shapes=None, channels_last=False)
+        self.task, self.files = source.task, source.files
         integer_only = bool(options.quantization and options.quantization.integer_only)
         self.subject = _subject(source, options.language)
         self.target = choose(options.target, options.min_runtime, integer_only)
@@ -182,7 +196,8 @@ class _Run:
         if self.summary and len(graphs) > 1:
             self.summary = replace(self.summary, float_bytes=lowering.weight_bytes(captured))
         with self.stage("serialize"):
-            file, self.origins = _write(graphs, self.interfaces, target)
+            records = records_of(self.task, subject.name) if self.task else {}
+            file, self.origins = _write(graphs, self.interfaces, target, records=records, files=self.files)
         with self.stage("check the target") if target.devices else contextlib.nullcontext():
             self._judge_limits(file, floats)
         return file
@@ -277,7 +292,12 @@ def _runner(graph: Graph, interface: metadata.Interface) -> Callable[[Sequence[T
 
 
 def _write(
-    graphs: Mapping[str, Graph], interfaces: Mapping[str, metadata.Interface], target: Target, recorded: bool = True
+    graphs: Mapping[str, Graph],
+    interfaces: Mapping[str, metadata.Interface],
+    target: Target,
+    recorded: bool = True,
+    records: Mapping[str, bytes] = {},
+    files: Mapping[str, bytes] = {},
 ) -> tuple[ModelFile, list[list[Origin]]]:
     def signature(graph: Graph, interface: metadata.Interface) -> NamedGraph:
         graph = run_passes(target.after_quantization + target.before_writing, graph)
@@ -285,12 +305,14 @@ def _write(
         return NamedGraph(graph, inputs, _names(interface.outputs, len(graph.outputs) - len(graph.state)))
 
     entries = {key: signature(graph, interfaces[key]) for key, graph in graphs.items()}
-    records = {metadata.KEY: metadata.encode(interfaces)} if recorded else {}
+    records = {**({metadata.KEY: metadata.encode(interfaces)} if recorded else {}), **records}
     records |= {} if target.optimised_kernels else {metadata.KERNELS_KEY: b"reference"}
     try:
         file = ModelFile()
         with file.path.open("w+b") as stream:
-            return file, write(stream, entries, records)
+            origins = write(stream, entries, records)
+            associated_files.append(stream, files)
+        return file, origins
     except OSError as error:
         folder, reason = tempfile.gettempdir(), error.strerror or error
         raise ConversionError(f"cannot write to {folder}: {reason}. Set TMPDIR to use another.") from error

@@ -11,6 +11,7 @@ from torch2tfl.report import print_json, print_text, working
 @click.command(epilog=flags.MODEL_HELP)
 @click.argument("model")
 @flags.model_options
+@flags.task_options
 @flags.target_options
 @flags.quantize_options
 @flags.language_options

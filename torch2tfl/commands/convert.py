@@ -17,6 +17,7 @@ from torch2tfl.runtime import start_worker
 @click.argument("model")
 @click.argument("out", metavar="OUT.tflite", type=click.Path(readable=False))
 @flags.model_options
+@flags.task_options
 @flags.target_options
 @flags.quantize_options
 @flags.language_options
@@ -34,7 +35,7 @@ def convert(out: str, page: str | None, no_verify: bool, as_json: bool, verbose:
     if no_verify and settings != VerifyOptions():
         raise WrongUsage("--trials, --seed, --rtol and --atol have no effect with --no-verify")
     arguments = flags.take_arguments(given)
-    read = [*arguments.files, *filter(None, [given["calibration"]])]
+    read = [*arguments.files, *filter(None, [given["calibration"], given["labels"]])]
     path = output_path(out, read)
     page_file = page_path(page, path, read)
     if options.verification:

@@ -11,7 +11,7 @@ from click import Choice, option
 
 from torch2tfl import options as records
 from torch2tfl.errors import ConversionError, WrongUsage
-from torch2tfl.options import MODES, LanguageOptions, Options, Quantization, VerifyOptions
+from torch2tfl.options import MODES, LanguageOptions, Options, Quantization, Task, VerifyOptions
 from torch2tfl.sources.arguments import HUBS, Arguments, parse_arguments
 
 MODEL_HELP = f"""\b
@@ -59,6 +59,17 @@ model_options = _options(
     option("--trust", is_flag=True, help="Load a whole pickled model, which runs the code that it names."),
     option("--model-arg", "model_args", multiple=True, metavar="KEY=VALUE", help="An argument for the constructor."),
 )
+task_options = _options(
+    option(
+        "--task",
+        type=Choice([records.AUTO, *records.TASKS]),
+        metavar="NAME|auto",
+        help=f"Make a file that an app can use as it is: {', '.join(records.TASKS)}.",
+    ),
+    option("--labels", type=FILE, help="The names of the classes, one on each line."),
+    option("--mean", metavar="R,G,B", help="What the model subtracts from pixels that run from 0 to 1."),
+    option("--std", metavar="R,G,B", help="What it then divides them by."),
+)
 verify_options = _options(
     option("--trials", default=VerifyOptions.trials, show_default=True, help="How many fresh inputs to try."),
     option("--seed", default=VerifyOptions.seed, show_default=True, help="The seed of those inputs."),
@@ -68,7 +79,8 @@ verify_options = _options(
 calibration_option = option(
     "--calibration",
     type=click.Path(exists=True, path_type=Path),
-    help="Real inputs, as an .npz file or a folder of them, in place of the model file's get_calibration().",
+    help="Real inputs, in place of the model file's get_calibration(): an .npz file or a folder of them. "
+    "With a task, a folder of pictures or recordings, or a text file with a sample on each line.",
 )
 quantize_options = _options(
     option("--quantize", type=Choice(list(MODES)), help="int8 and int16x8 need calibration data."),
@@ -137,9 +149,27 @@ def _take_quantization(options: dict[str, Any]) -> Quantization | None:
         raise WrongUsage(str(error)) from None
 
 
+def take_task(given: dict[str, Any]) -> Task | None:
+    name, settings = given.pop("task"), {key: x for key, x in _take(given, Task).items() if x is not None}
+    if name is None:
+        if settings:
+            raise WrongUsage(f"--{next(iter(settings))} has no effect without --task")
+        return None
+    for key in sorted(settings.keys() & {"mean", "std"}):
+        try:
+            settings[key] = [float(word) for word in settings[key].strip("[]() ").split(",")]
+        except ValueError:
+            raise WrongUsage(f"--{key} takes numbers, such as 0.5,0.5,0.5, not '{settings[key]}'") from None
+    try:
+        return Task(name, **settings)
+    except ConversionError as error:
+        raise WrongUsage(f"--{error}") from None
+
+
 def take_options(given: dict[str, Any], out: str = "") -> Options:
     """A flag fills the field of its own name. `calibration` is still a path."""
     given = dict(given)
+    given["task"] = take_task(given)
     given["quantize"] = quantization = _take_quantization(given)
     language = LanguageOptions(given.pop("context"), given.pop("prefill"), out.lower().endswith(records.BUNDLE_SUFFIX))
     if given["calibration"] and not quantization:
@@ -150,6 +180,8 @@ def take_options(given: dict[str, Any], out: str = "") -> Options:
             given["calibration"] or quantization.min_snr or any(m.integer for m in quantization.modes)
         ):
             raise WrongUsage("a language model is quantized without data: use fp16, dynamic-int8 or dynamic-int4")
+        if given["task"]:
+            raise WrongUsage("--task does not apply to a language model with a cache")
         if given["channels_last"] or given["inputs"]:
             raise WrongUsage("a language model's inputs follow from --context and --prefill, and hold no image")
     try:

@@ -16,6 +16,7 @@ from torch2tfl.results import Outcome
 @click.argument("model")
 @click.argument("file", metavar="FILE.tflite", type=flags.FILE)
 @flags.model_options
+@flags.task_options
 @flags.verify_options
 @flags.calibration_option
 @click.option("--min-snr", type=float, metavar="DB", help="The signal-to-noise ratio that a quantized file must have.")
@@ -24,6 +25,7 @@ from torch2tfl.results import Outcome
 def verify(file: Path, calibration: Path | None, page: str | None, as_json: bool, verbose: bool, **given: Any) -> int:
     """Run a .tflite file and compare it with MODEL."""
     settings, arguments = replace(flags.take_settings(given), by_layer=bool(page)), flags.take_arguments(given)
+    task = flags.take_task(given)
     page_file = page_path(page, file, [*arguments.files, file])
     with working() as progress:
         from torch2tfl import pipeline
@@ -36,7 +38,7 @@ def verify(file: Path, calibration: Path | None, page: str | None, as_json: bool
         source = load_source(arguments)
         progress("verify", 0, 0)
         data = calibration_for(source, calibration) if calibration or any(converted.quantized_types) else None
-        report = pipeline.verify(source, converted, settings, data)
+        report = pipeline.verify(source, converted, settings, data, task)
         outcome = Outcome(str(file), file.stat().st_size, report, source.notices)
         if page_file:
             write_page(page_file, arguments.model.location, converted.path, outcome)

@@ -34,6 +34,7 @@ def load_source(arguments: Arguments) -> Source:
         if is_signatures(source.model):
             raise WrongUsage("--input does not apply to signatures, which have the inputs that they were exported with")
         apply_inputs(source, arguments.inputs, arguments.dims)
+        source.sized = True
     return source
 
 
@@ -55,6 +56,7 @@ def _build(arguments: Arguments) -> Source:
         if model.kind in HUBS:
             hub = importlib.import_module(f"{__package__}.hubs.{model.kind}")
             source = hub.load(model.location, model_args, pretrained)
+            source.sized = False
         else:
             source = load_python(model, model_args)
     is_watched = pretrained and model.kind != "hf" and isinstance(source.model, nn.Module)

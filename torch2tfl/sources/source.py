@@ -1,10 +1,11 @@
 """A model with its example arguments, as the pipeline takes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch2tfl.sources.versions import untested_versions
+from torch2tfl.tasks import BaseTask
 
 
 @dataclass
@@ -21,3 +22,8 @@ class Source:
     axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=untested_versions)
     get_calibration: Callable[[], Any] | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)  # for the zip at the end of the file. A task has its own.
+    task: BaseTask | None = None  # that the model has been wrapped for
+    location: str = ""  # this and the next two are as in `tasks.Given`
+    weights: Any = None
+    sized: bool = True

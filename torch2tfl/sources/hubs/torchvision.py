@@ -21,11 +21,12 @@ def load(name: str, model_args: dict[str, Any], pretrained: bool) -> Source:
         seed()
         model = models.get_model(name, **{**defaults, **model_args})
         weights = models.get_model_weights(name)
-        preset = (weights.verify(model_args.get("weights")) or weights.DEFAULT).transforms()
+        loaded = weights.verify(model_args.get("weights"))
+        preset = (loaded or weights.DEFAULT).transforms()
     size = getattr(preset, "crop_size", None) or getattr(preset, "resize_size", None) or [224]
     image = (size[0], size[-1])
     if family == "detection":
-        return Source(model, ([torch.rand(3, *(model.transform.fixed_size or (320, 320)))],))
+        return Source(model, ([torch.rand(3, *(model.transform.fixed_size or (320, 320)))],), weights=loaded)
     if family == "optical_flow":
         return Source(model, (torch.randn(1, 3, *image), torch.randn(1, 3, *image)))
-    return Source(model, (torch.randn(1, 3, *((16,) if family == "video" else ()), *image),))
+    return Source(model, (torch.randn(1, 3, *((16,) if family == "video" else ()), *image),), weights=loaded)

@@ -1,0 +1,118 @@
+"""What every task is, and the records that go into and come out of wrapping a model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE
+from torch2tfl.fileformat.standard_metadata import ModelMetadata
+from torch2tfl.options import Task
+from torch2tfl.tasks.answers import Answer
+from torch2tfl.tasks.labels import LABELS_FILE
+from torch2tfl.tasks.samples import Medium, Sample
+
+Arrays = Mapping[str, np.ndarray]  # a signature's inputs or outputs, by name
+
+
+class Call(Protocol):
+    """Runs a signature of the file, or the eager module in its place. Quantized inputs and outputs are floats here."""
+
+    def __call__(self, inputs: Arrays, signature: str = DEFAULT_SIGNATURE) -> Arrays: ...
+
+
+@dataclass(frozen=True)
+class Given:
+    """A model as it was loaded, with its example arguments and what the user has said of its task."""
+
+    model: Any  # a module, or a program
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    options: Task
+    dynamic_shapes: Any = None
+    location: str = ""  # the hub name or folder that has its tokenizer or processor
+    weights: Any = None  # torchvision's record of the weights that it has
+    sized: bool = True  # the examples are the user's. Otherwise a task may choose other sizes.
+    target: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """What is converted in the model's place. `model` is a module, or a mapping of signature names to programs.
+
+    `from_own` turns a calibration sample that was made for the bare model into one for this, and returns others as they
+    are.
+    """
+
+    task: "BaseTask"
+    model: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    dynamic_shapes: Any = None
+    notices: Sequence[str] = ()
+    from_own: Callable[[Any], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What `compare` gives, such as "cosine". A file whose mean is under `least` no longer does its job."""
+
+    name: str
+    least: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseTask:
+    """A subclass adds fields that JSON can hold. Those that are tuples come back from a file as tuples."""
+
+    name: ClassVar[str]
+    medium: ClassVar[Medium]
+    measure: ClassVar[Measure]
+    settings: ClassVar[tuple[str, ...]] = ()  # the fields of `Task` that apply. Any other is refused.
+
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def recognises(cls, given: Given) -> bool:
+        """Whether the model's own library says that this is its task. Every model is asked: be quick and quiet."""
+        return False
+
+    @classmethod
+    def wrap(cls, given: Given) -> Wrapped:
+        """Leaves the model as it was. What it cannot know, it asks for in a `ConversionError`."""
+        raise NotImplementedError
+
+    def decode(self, sample: Sample) -> Any:
+        """The picture, the recording or the text. A broken one is a `ConversionError` that names it."""
+        raise NotImplementedError
+
+    def prepare(self, decoded: Any) -> Arrays:
+        """The file's inputs."""
+        raise NotImplementedError
+
+    def interpret(self, outputs: Arrays, decoded: Any) -> Answer:
+        raise NotImplementedError
+
+    def run(self, call: Call, decoded: Any, stream: Callable[[str], None] = lambda piece: None) -> Answer:
+        """A task that generates hands each piece of its text to `stream` as it comes."""
+        return self.interpret(call(self.prepare(decoded)), decoded)
+
+    def calibration_inputs(self, decoded: Any, signature: str) -> Iterator[Arrays]:
+        """The inputs that a signature gets while the sample is run."""
+        yield self.prepare(decoded)
+
+    def compare(self, want: Answer, got: Answer) -> float:
+        """1 if they agree, and down to 0."""
+        raise NotImplementedError
+
+    def metadata(self) -> ModelMetadata | None:
+        return None
+
+    def options(self) -> Task:
+        """What wraps the model in the same way again, to verify a file."""
+        return Task(self.name, labels=self.labels or None)
+
+    @property
+    def labels(self) -> list[str]:
+        return self.files.get(LABELS_FILE, b"").decode(errors="replace").split("\n")[:-1]

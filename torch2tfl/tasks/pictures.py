@@ -1,0 +1,83 @@
+"""Decoding pictures of any mode, and fitting them to a file's input."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torch2tfl.errors import ConversionError, require
+from torch2tfl.tasks.samples import Sample
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
+MOST_PIXELS = 120_000_000
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")  # Pillow hands some others to other programs
+
+
+def read_picture(sample: Sample) -> Picture:
+    """Upright and in RGB, with white behind what is transparent."""
+    require("PIL", "pictures need Pillow", "pillow")
+    from PIL import Image
+
+    content = sample.content
+    if isinstance(content, Image.Image):
+        return _plain(content)
+    if not isinstance(content, Path):
+        return _plain(Image.fromarray(_as_pixels(content, sample.name)))
+    too_large = f"{sample.name} is past the limit of {MOST_PIXELS // 10**6} megapixels"
+    if not content.is_file():
+        raise ConversionError(f"cannot read {sample.name}: {'it is not a' if content.exists() else 'no such'} file")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of its size, which is checked here, and of odd EXIF data
+            with Image.open(content, formats=FORMATS) as picture:
+                if picture.width * picture.height > MOST_PIXELS:
+                    raise ConversionError(f"{too_large}: it is {picture.width} by {picture.height}")
+                return _plain(picture)
+    except Image.DecompressionBombError:
+        raise ConversionError(too_large) from None
+    except Image.UnidentifiedImageError:
+        raise ConversionError(f"{sample.name} is broken, or is none of {', '.join(FORMATS)}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise ConversionError(f"cannot read {sample.name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _as_pixels(content: Any, name: str) -> np.ndarray:
+    is_pixels = isinstance(content, np.ndarray) and content.dtype == np.uint8 and content.size
+    if not (is_pixels and content.ndim in (2, 3) and content.shape[2:] in ((), (3,), (4,))):
+        raise ConversionError(f"{name} must be a path, a Pillow image, or a uint8 array of [height, width, 3]")
+    return content
+
+
+def _plain(picture: Picture) -> Picture:
+    from PIL import Image, ImageOps
+
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip
+        picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
+    elif picture.mode == "F" and np.asarray(picture).max() <= 1:
+        picture = picture.point(lambda value: value * 255 + 0.5)
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+def pixels_of(picture: Picture, shape: tuple[int, int, int], crop: float | None, resample: str) -> np.ndarray:
+    """float32 [1, height, width, channels], from 0 to 255.
+
+    With `crop`, the picture keeps its proportions, and that share of its middle is taken. Otherwise it is stretched.
+    """
+    from PIL import Image
+
+    height, width, channels = shape
+    box = None
+    if crop:
+        scale = crop * min(picture.width / width, picture.height / height)
+        left, top = (max(0, (whole - scale * part) / 2) for whole, part in zip(picture.size, (width, height)))  # noqa: B905
+        box = (left, top, picture.width - left, picture.height - top)
+    fitted = picture.resize((width, height), Image.Resampling[resample.upper()], box)
+    return np.asarray(fitted.convert("L") if channels == 1 else fitted, np.float32).reshape(1, *shape)

@@ -1,0 +1,120 @@
+"""What timm, torchvision and transformers say of a vision model: how its pictures are prepared, and its labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch2tfl.errors import require
+from torch2tfl.tasks.base import Given
+from torch2tfl.tasks.labels import transformers_labels
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """`mean` and `std` are of pixels from 0 to 1. `crop` is the share of the picture's middle that is kept, if any."""
+
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    crop: float | None = None
+    resample: str = "bilinear"
+    bgr: bool = False
+
+
+def library_of(model: Any) -> str:
+    """Empty for a model of one's own."""
+    if isinstance(getattr(model, "pretrained_cfg", None), dict):
+        return "timm"
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    return next((name for name in ("transformers", "torchvision") if name in packages), "")
+
+
+def family_of(model: Any) -> str:
+    """Of a torchvision model: "detection", "segmentation" and so on, or for a classifier a name such as "resnet"."""
+    package, *rest = type(model).__module__.split(".")
+    return rest[1] if package == "torchvision" and rest[0] == "models" else ""
+
+
+def transformers_head(model: Any) -> str:
+    """What follows "For" in its class, such as "ImageClassification". Empty for a bare or a foreign model."""
+    names = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    return next(names, "").rpartition("For")[2] if "For" in type(model).__name__ else ""
+
+
+def preprocessing_of(given: Given) -> Preprocessing | None:
+    model, library = given.model, library_of(given.model)
+    if (processor := given.options.processor) is not None:
+        return _from_processor(getattr(processor, "image_processor", processor))
+    if library == "timm":
+        return _from_timm(model.pretrained_cfg)
+    if library == "transformers":
+        return _from_transformers(given)
+    if family_of(model) == "detection":  # these normalise for themselves
+        return Preprocessing()
+    if given.weights is not None:
+        preset = given.weights.transforms()
+        crop = min(1.0, preset.crop_size[0] / preset.resize_size[0]) if hasattr(preset, "crop_size") else None
+        return Preprocessing(preset.mean, preset.std, crop, preset.interpolation.value)
+    return Preprocessing(IMAGENET_MEAN, IMAGENET_STD) if family_of(model) else None
+
+
+def labels_of(given: Given) -> Sequence[str] | None:
+    model, library = given.model, library_of(given.model)
+    if library == "timm":
+        return _timm_labels(model)
+    return (
+        transformers_labels(model) if library == "transformers" else given.weights and given.weights.meta["categories"]
+    )
+
+
+def _from_timm(config: dict[str, Any]) -> Preprocessing:
+    crop = min(1.0, config.get("crop_pct") or 0.875) if config.get("crop_mode", "center") == "center" else None
+    mean, std = config.get("mean", IMAGENET_MEAN), config.get("std", IMAGENET_STD)
+    return Preprocessing(mean, std, crop, config.get("interpolation", "bicubic"))
+
+
+def _timm_labels(model: Any) -> Sequence[str] | None:
+    data, config = require("timm").data, model.pretrained_cfg
+    if names := config.get("label_names"):
+        descriptions = config.get("label_descriptions") or {}
+        return [descriptions.get(name, name) for name in names]
+    if not (subset := data.infer_imagenet_subset(model)):
+        return None
+    info = data.ImageNetInfo(subset)
+    return [info.index_to_description(index) for index in range(info.num_classes())]
+
+
+def _from_transformers(given: Given) -> Preprocessing | None:
+    transformers = require("transformers")
+    if not (location := given.location or given.model.name_or_path):
+        return None
+    try:
+        return _from_processor(transformers.AutoImageProcessor.from_pretrained(location, trust_remote_code=False))
+    except (OSError, ValueError):
+        return None
+
+
+def _from_processor(processor: Any) -> Preprocessing:
+    if hasattr(processor, "data_config"):
+        return _from_timm(processor.data_config)
+
+    def setting(name: str, default: Any = None) -> Any:
+        return default if (value := getattr(processor, name, None)) is None else value
+
+    def numbers(name: str, default: float) -> list[float]:
+        value = setting(name, default) if setting("do_normalize") else default
+        return list(value) if isinstance(value, list | tuple) else [value]
+
+    scale = 255 * (setting("rescale_factor", 1 / 255) if setting("do_rescale", True) else 1)
+    mean, std = ([x / scale for x in numbers(*pair)] for pair in (("image_mean", 0.0), ("image_std", 1.0)))
+    size, crop = (dict(setting(name, {})) for name in ("size", "crop_size"))
+    share = None
+    if setting("do_center_crop") and crop.get("height") and (side := size.get("shortest_edge") or size.get("height")):
+        share = min(1.0, crop["height"] / side)
+    elif setting("crop_pct") and (size.get("shortest_edge") or 0) < 384:
+        share = setting("crop_pct")
+    resample = setting("resample", 2)
+    resample = _RESAMPLING[resample] if isinstance(resample, int) else resample.value
+    return Preprocessing(mean, std, share, resample, bool(setting("do_flip_channel_order")))
