@@ -74,6 +74,13 @@ def sizes_in_a_tensor(net, x):
 
 
 @case(0)
+def a_tensor_as_a_size(net, x):
+    y = x.new_zeros(torch.div(8, 4, rounding_mode="trunc") + 1, 4)
+    y[-1] = x[0]
+    return y if y.shape[0] == 3 else -y
+
+
+@case(0)
 def a_weight_decides(net, x):
     return x * len(range(int(net.dense.weight.abs().sum().ceil()))) if net.dense.bias.max() < 9 else -x
 
@@ -326,6 +333,14 @@ def a_dict_keyed_by_an_item(net, x):
     return x * {0: 1.5, 1: 2.5, 2: -1.0, 3: 7.0}[x.sum(0).argmax().item()]
 
 
+@case(None)
+def layers_named_by_found_rows(net, x):
+    heads = {f"head_{i}": layer for i, layer in enumerate(net.layers)}
+    for found in (x[:, 0] > 0).nonzero():
+        x = heads[f"head_{found[0]}"](x)
+    return heads["head_" + str(x[0].argmax().item())](x)
+
+
 @case(0)
 def an_int_as_a_size(net, x):
     return x[:, : int((x[0] > 0).sum()) + 1].sum(1)
@@ -353,6 +368,15 @@ def experts_that_no_row_chose(net, x):
             continue
         y.index_add_(0, rows, expert(x[rows]))
     return y
+
+
+@case(None)
+def experts_that_were_chosen(net, x):
+    chosen, y = nn.functional.one_hot(net.dense(x).argmax(-1), 4).T[:3], torch.zeros_like(x)
+    for expert in (chosen.sum(-1) > 0).nonzero():
+        (rows,) = torch.where(chosen[expert].squeeze(0))
+        y.index_add_(0, rows, net.layers[expert[0]](x[None, rows].reshape(-1, 4)))
+    return Gate()(y)
 
 
 @case(3)

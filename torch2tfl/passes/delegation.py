@@ -29,7 +29,7 @@ def broadcast_by_multiplying(node: Node) -> Value | None:
 @RULES.rule(tfl.strided_slice)
 def stride_by_reshaping(node: Node) -> Value | None:
     """Every s-th element is one column of the axis, folded into rows of s."""
-    if not _floats(node):
+    if not _floats(node) or not static(*node.begin):
         return None
     x = node.x
     for axis, (begin, step, count) in enumerate(zip(node.begin, node.strides, node.out.shape, strict=True)):

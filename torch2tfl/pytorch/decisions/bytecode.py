@@ -21,6 +21,7 @@ class Flow:
     instructions: dict[int, dis.Instruction]
     stacks: dict[int, Stack]
     live: dict[int, frozenset[str]]
+    lines: dict[int, int | None]
 
     @functools.cached_property
     def _offsets(self) -> list[int]:
@@ -34,9 +35,18 @@ class Flow:
         """The loops and `with` statements round an instruction, outermost first."""
         return [slot for slot in self.stacks.get(self.at(offset).offset, ()) if slot is not None]
 
+    def goes_straight_to_raise(self, offset: int) -> bool:
+        rest = (step for at, step in self.instructions.items() if at >= self.at(offset).offset)
+        return next(step for step in rest if step.opcode in _JUMPS or step.opname in _ENDS).opname == "RAISE_VARARGS"
+
     def begins_statement(self, offset: int) -> bool:
         """Whether no value is half computed there. Python shows a frame's variables, but not its stack."""
         return None not in self.stacks.get(offset, (None,))
+
+    def ends_with_block(self, offset: int) -> bool:
+        """A run that was stopped there would never leave the context."""
+        starts = (self.instructions[block] for block in self.blocks(offset))
+        return any("WITH" in one.opname and self.lines[one.offset] == self.lines[offset] for one in starts)
 
 
 @functools.lru_cache(1024)
@@ -48,7 +58,8 @@ def flow_of(code: CodeType) -> Flow:
         following[step.offset] = [(after.offset, False)] if after and goes_on else []
         following[step.offset] += [(step.argval, True)] * (step.opcode in _JUMPS)
     instructions = {step.offset: step for step in steps}
-    return Flow(instructions, _stacks(instructions, following), _live(code, steps, following))
+    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    return Flow(instructions, _stacks(instructions, following), _live(code, steps, following), lines)
 
 
 def _stacks(instructions: dict[int, dis.Instruction], following: dict[int, list[tuple[int, bool]]]) -> dict[int, Stack]:

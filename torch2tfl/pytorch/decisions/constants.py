@@ -1,11 +1,13 @@
 """Working out, during export, a value that depends neither on the inputs nor on the state."""
 
+import contextlib
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -18,6 +20,15 @@ VARIES: Any = object()
 _LIKE: dict[Any, int] = dict.fromkeys((aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like), 0)
 _LIKE |= dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty), 0)
 _LIKE |= dict.fromkeys((aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as), 1)
+
+
+@contextlib.contextmanager
+def for_real() -> Iterator[None]:
+    """Operators compute, even where export is in the middle of a meta kernel."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(False)
+        with no_python_dispatcher(), torch.no_grad():
+            yield
 
 
 class Constants:
@@ -48,7 +59,7 @@ class Constants:
             waiting += new
         values: dict[fx.Node, Any] = {}
         memories: dict[Hashable, Tensor] = {}
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        with for_real():
             for one in sorted(needed):
                 if (real := self._real(one)) is not None:
                     self.assumed.add(memory := self._memory(one))

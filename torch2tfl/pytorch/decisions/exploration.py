@@ -54,10 +54,13 @@ def following_decisions(module: torch.nn.Module, hidden: Any) -> Iterator[list[P
         with explorer.run.places.paused(), plainly():
             return guards.answer(explorer.run, number)
 
+    def text_of(number: Any, spec: str) -> str:
+        return guards.text_of(explorer.run, number, spec) if explorer.run else repr(number)
+
     vars(module)["_call_impl"] = explorer.call
     # What export asserts of one way need not hold on the other.
     no_asserts = mock.patch("torch._export.utils.insert_deferred_runtime_asserts")
-    with mock.patch.object(SymNode, "evaluate", evaluated), number_patches(), no_asserts:
+    with mock.patch.object(SymNode, "evaluate", evaluated), number_patches(text_of), no_asserts:
         yield explorer.checks
 
 

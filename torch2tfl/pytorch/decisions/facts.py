@@ -46,7 +46,7 @@ class Knowledge:
         number, node = item.meta["val"], item
         while getattr(node.target, "overloadpacket", None) in _KEEPING or _is_part(node, aten.unbind):
             node = node.all_input_nodes[0]
-        if not isinstance(number, torch.SymInt) or not number.node.expr.is_Symbol:
+        if not number.node.expr.is_Symbol:
             return
         if any(_is_part(node, op) for op in _RANKING) and node.args[1] == 1:
             node = node.all_input_nodes[0]

@@ -47,6 +47,17 @@ def answer(run: Run, number: Any) -> bool | int | float:
     run.refuse("needs a tensor's value as a plain Python number", _PLAIN_NUMBER)
 
 
+def text_of(run: Run, number: Any, spec: str) -> str:
+    """The text may name a layer, as in f"expert_{n}". Where it cannot be had, a blank will do for a message."""
+    frame = run.places.frames(sys._getframe())[-1]
+    if flow_of(frame.f_code).goes_straight_to_raise(frame.f_lasti):
+        return "..."
+    if number.node.pytype is not float and (number.node.pytype is bool or _possible_values(run, number.node.expr)):
+        return format(number.node.pytype(number), spec)
+    run.has_blank_text = True
+    return "..."
+
+
 def _decide(run: Run, condition: Any) -> tuple[bool, bool]:
     """The way to go, and whether the other raises IndexError at once. A decision that is new ends the run."""
     knowledge = run.recorder.knowledge

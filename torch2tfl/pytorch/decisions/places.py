@@ -115,7 +115,7 @@ class Places:
         call.rounds = {block: call.rounds[block] for block in blocks if block in call.rounds}
         if len(call.rounds) < len(blocks):  # a loop that began after the decision may run over anything
             return
-        if flow.begins_statement(offset):
+        if flow.begins_statement(offset) and not flow.ends_with_block(offset):
             self._arrive((call.name, offset, *call.rounds.values()), frame)
         if blocks and flow.instructions[offset].opname == "FOR_ITER":
             name, count = call.rounds[blocks[-1]]

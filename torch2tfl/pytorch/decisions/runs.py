@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NoReturn
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from torch2tfl.errors import Problem
 from torch2tfl.pytorch.decisions.branches import Undecidable
 from torch2tfl.pytorch.decisions.bytecode import flow_of
-from torch2tfl.pytorch.decisions.constants import VARIES, Constants
+from torch2tfl.pytorch.decisions.constants import VARIES, Constants, for_real
 from torch2tfl.pytorch.decisions.joins import Leaf, leaf_of, meeting
 from torch2tfl.pytorch.decisions.places import Line, Place, Places
 from torch2tfl.pytorch.decisions.recorder import Recorder, plainly
@@ -68,6 +68,7 @@ class Run(TorchFunctionMode):
         self.variables = Variables(context.start, self._leaf, context.hidden)
         self.call_start: fx.Node | None = None  # the last node before the torch function that is running
         self.has_ended = False
+        self.has_blank_text = False  # in place of a number, so an error may be of our own making
         self._script, self._path, self._done = [*script, *way.events], path, 0
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
         self._entered: dict[Decision, int] = {}  # how many effects came before each
@@ -85,7 +86,7 @@ class Run(TorchFunctionMode):
         except Exception as error:
             if not self.has_ended:
                 frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-                self.way.end = Failure(error, locate(frames, self.context.modules), _is_check(error))
+                self.way.end = Failure(error, locate(frames, self.context.modules), _is_check(error) and not self.has_blank_text)
 
     def stop(self, end: Decision | Failure | Return | None) -> NoReturn:
         if not self.has_ended:
@@ -181,19 +182,29 @@ class Run(TorchFunctionMode):
             not tensors and not results and not isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool)
         )
         nodes = [node for node in recorder.nodes_after(start) if node.target not in _MODES]
-        for node in nodes if func in _READERS else ():
+        self.way.nodes += nodes
+        for node in nodes:
             if node.target is torch.ops.aten.item.default:
-                recorder.knowledge.bound_position(node)
+                self._learn_item(node)
         facts = recorder.knowledge.now()
         self.way.events.append(Call(func, tensors, result, [new for _, new in changed], facts, is_setting))
-        self.way.nodes += nodes
         return result
+
+    def _learn_item(self, node: fx.Node) -> None:
+        """An operator takes items too, as `x.view(n)` does of a tensor `n`. A constant one makes a static size."""
+        with plainly():
+            if not isinstance(number := node.meta.get("val"), torch.SymInt):
+                return
+            if (value := self.context.constants.value(node, self.nodes())) is VARIES:
+                self.recorder.knowledge.bound_position(node)
+            elif number.node.expr.free_symbols:
+                self.recorder.knowledge.assume(sympy.Eq(number.node.expr, value), True)
 
     def _constant(self, reader: Any, x: Tensor) -> Any:
         node = self.recorder.node_of(x) or self.recorder.node_of(x.detach())
         if node is None or (value := self.context.constants.value(node, self.nodes())) is VARIES:
             return VARIES
-        with plainly(), _disable_current_modes():
+        with for_real():
             return reader(value)
 
     def _original(self, x: Any) -> Any:

@@ -5,7 +5,6 @@
 
 import builtins
 import contextlib
-import dis
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from torch2tfl.pytorch.decisions.bytecode import flow_of
 from torch2tfl.pytorch.locations import in_model_code
 
 _MATH = "sqrt exp log log2 log10 sin cos tan atan tanh isnan isinf isfinite"
@@ -28,11 +28,9 @@ def from_data(x: Any) -> bool:
 
 def replaceable_in(frame: FrameType) -> list[str]:
     """Those that the present line uses."""
-    lines, line, names = dict(dis.findlinestarts(frame.f_code)), None, set()
-    for step in dis.get_instructions(frame.f_code):
-        line = lines.get(step.offset, line)
-        if line == frame.f_lineno and step.opname == "LOAD_GLOBAL":
-            names.add(step.argval)
+    flow = flow_of(frame.f_code)
+    steps = (step for offset, step in flow.instructions.items() if flow.lines[offset] == frame.f_lineno)
+    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     own = {name: getattr(builtins, name, math) for name in STAND_INS if name in names}
     return [name for name, original in own.items() if frame.f_globals.get(name, original) is original]
 
@@ -97,7 +95,7 @@ STAND_INS = {
 
 
 @contextlib.contextmanager
-def number_patches() -> Iterator[None]:
+def number_patches(text_of: Callable[[Any, str], str]) -> Iterator[None]:
     """Methods that can do the same without a stand-in."""
     iterate, hash_of = Tensor.__iter__, SymInt.__hash__
 
@@ -107,10 +105,16 @@ def number_patches() -> Iterator[None]:
     def as_key(n: SymInt) -> int:
         return hash(n.__index__()) if in_model_code(sys._getframe(1)) and from_data(n) else hash_of(n)
 
+    def formatted(n: Any, spec: str = "") -> str:
+        caller = sys._getframe(1)
+        is_models = in_model_code(caller) or caller.f_globals["__package__"] == __package__
+        return text_of(n, spec) if is_models and from_data(n) else repr(n)
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Tensor, "__iter__", rows))
         stack.enter_context(mock.patch.object(SymInt, "__hash__", as_key))
         stack.enter_context(mock.patch.object(SymFloat, "__bool__", lambda x: bool(x != 0)))
-        for kind in (SymInt, SymFloat):  # as in the message of a check
-            stack.enter_context(mock.patch.object(kind, "__format__", lambda n, spec: str(n)))
+        for kind in (SymInt, SymFloat, SymBool):
+            stack.enter_context(mock.patch.object(kind, "__format__", formatted))
+            stack.enter_context(mock.patch.object(kind, "__str__", formatted))
         yield
