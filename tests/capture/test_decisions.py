@@ -375,7 +375,7 @@ def experts_that_were_chosen(net, x):
     chosen, y = nn.functional.one_hot(net.dense(x).argmax(-1), 4).T[:3], torch.zeros_like(x)
     for expert in (chosen.sum(-1) > 0).nonzero():
         (rows,) = torch.where(chosen[expert].squeeze(0))
-        y.index_add_(0, rows, net.layers[expert[0]](x[None, rows].reshape(-1, 4)))
+        y.index_add_(0, rows, net.layers[expert[0]](x[None, rows].reshape(-1, 4)).to(x.dtype))
     return Gate()(y)
 
 

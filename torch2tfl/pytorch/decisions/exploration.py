@@ -59,7 +59,7 @@ def following_decisions(module: torch.nn.Module, hidden: Any) -> Iterator[list[P
 
     vars(module)["_call_impl"] = explorer.call
     # What export asserts of one way need not hold on the other.
-    no_asserts = mock.patch("torch._export.utils.insert_deferred_runtime_asserts")
+    no_asserts = mock.patch("torch.export._trace.apply_runtime_assertion_pass", lambda *program: program)
     with mock.patch.object(SymNode, "evaluate", evaluated), number_patches(text_of), no_asserts:
         yield explorer.checks
 
