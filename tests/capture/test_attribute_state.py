@@ -123,6 +123,22 @@ def peak(net, x):
     return net.level
 
 
+def flagged_from_data(net, x):
+    if not net.ready:
+        net.level, net.ready, net.table = x, True, torch.arange(4.0)
+    return smooth(net, x) + net.table
+
+
+def echo(net, x):
+    net.past = [torch.zeros_like(x)] * 5 if net.past is None else [*net.past[1:], x]
+    return x + net.past[0]
+
+
+def growing(net, x):
+    net.past = [*net.past[-2:], x]
+    return torch.stack(net.past).mean(0)
+
+
 def counted(net, x):
     net.calls += 1
     return smooth(net, x) / net.calls
@@ -156,6 +172,10 @@ KEPT = {
     "helper": lambda: Net(lambda net, x: smooth(net.helper, x), helper=types.SimpleNamespace(level=torch.ones(2, 4))),
     "written in a tuple": lambda: Net(in_a_tuple, pair=tuple(ones(2))),
     "handed on": lambda: Net(handed_on, old=torch.ones(2, 4), older=torch.zeros(2, 4)),
+    "first frame": lambda: Net(first_frame_differs, level=None),
+    "like zeros for some inputs": lambda: Net(peak, level=None),
+    "first frame behind a flag": lambda: Net(flagged_from_data, ready=False, level=torch.zeros(2, 4)),
+    "first input is dropped": lambda: Net(echo, past=None),
     "shows late": lambda: Net(spiking, potential=0),
     "beside harmless state": lambda: Net(beside_harmless_state, level=0, calls=0, table=None, logged=torch.zeros(())),
 }
@@ -167,8 +187,34 @@ def test_consecutive_calls_match(kind):
     before, reference = repr([vars(one) for one in module.modules()]), copy.deepcopy(module)
     model = torch2tfl.convert(module, torch.zeros(2, 4))
     assert repr([vars(one) for one in module.modules()]) == before
-    for x in torch.randn(12, 2, 4):
+    for x in torch.randn(12, 2, 4, generator=torch.Generator().manual_seed(0)):
         torch.testing.assert_close(model(x), reference(x))
+
+
+def rarely_assigned(net, x):
+    if x.max() > 50:
+        net.level = x
+    return x + net.level
+
+
+def rarely_in_a_list(net, x):
+    if x.max() > 50:
+        net.past[0] = x
+    return x + net.past[0]
+
+
+def rarely_returned(net, x):
+    level = smooth(net, x)
+    return level if x.max() > 50 else x
+
+
+@pytest.mark.parametrize("forward", [rarely_assigned, rarely_in_a_list, rarely_returned])
+def test_state_on_a_way_that_the_example_does_not_take(forward):
+    module = Net(forward, level=torch.ones(2, 4), past=ones(1))
+    model = torch2tfl.convert(module, torch.randn(2, 4))
+    for scale in (1, 90, 1, 70, 1):
+        x = scale * (1 + torch.rand(2, 4))
+        torch.testing.assert_close(model(x), module(x))
 
 
 def test_what_reaches_no_result_is_no_variable():
@@ -179,8 +225,7 @@ def test_what_reaches_no_result_is_no_variable():
 @pytest.mark.parametrize(
     ("module", "name"),
     [
-        (Net(first_frame_differs, level=None), "self.level"),
-        (Net(peak, level=None), "self.level"),
+        (Net(growing, past=[]), "self.past"),
         (Net(counted, level=0, calls=0), "self.calls"),
     ],
 )

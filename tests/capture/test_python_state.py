@@ -80,11 +80,6 @@ def first_frame(net, x):
     return x - net.first
 
 
-def echo(net, x):
-    net.past = [torch.zeros_like(x)] * 50 if net.past is None else [*net.past[1:], x]
-    return x + net.past[0]
-
-
 def window(net, x):
     net.frames.append(x)
     return x if len(net.frames) < 300 else x - net.frames[0]
@@ -135,7 +130,6 @@ STATEFUL = {
     "flag": (lambda: Net(toggle, odd=False), "self.odd"),
     "first frame": (lambda: Net(first_frame, first=None), "self.first"),
     "first frame in a buffer": (lambda: with_empty_buffer(Net(first_frame), "first"), "self.first"),
-    "delay": (lambda: Net(echo, past=None), "self.past"),
     "deque": (lambda: Net(window, frames=collections.deque(maxlen=300)), "self.frames"),
     "list": (lambda: Net(window, frames=[]), "self.frames"),
     "ring": (lambda: Net(ring, ring=[0] * 40, at=0), "self.ring"),
@@ -292,14 +286,16 @@ def test_a_python_draw_gets_a_notice(draw, name):
 @pytest.mark.parametrize(
     "is_large", [lambda x: x.max() > 10, lambda x: x.max().item() > 10, lambda x: x.numpy().max() > 10]
 )
-def test_a_swallowed_error_of_the_tracer_is_refused_with_its_line(is_large):
+def test_a_decision_whose_errors_are_swallowed_is_followed(is_large):
     def tolerant(net, x):
         with contextlib.suppress(Exception):
             x = x / 255 if is_large(x) else x
         return x * 2
 
-    with pytest.raises(ConversionError, match=r"test_python_state.py:\d+ .*is_large|lambda x"):
-        torch2tfl.convert(Net(tolerant), torch.randn(4))
+    module = Net(tolerant)
+    model = torch2tfl.convert(module, torch.randn(4))
+    for x in (torch.ones(4), torch.full((4,), 200.0)):
+        torch.testing.assert_close(model(x), module(x))
 
 
 def test_an_error_that_eager_pytorch_raises_too_may_be_caught():

@@ -2,15 +2,17 @@
 
 Eager calls show which variables go on changing and reach a result. One that starts in another form than it keeps,
 such as None, starts as zeros, provided that calls from there give the same results and leave the same state.
+Otherwise a further buffer says whether there has been a call, and the first goes its own way.
 """
 
 import collections
 import contextlib
+import copy
 import itertools
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ _Place = tuple[int, Any]  # a holder's object by its id, and a key
 _Flat = tuple[list[Any], pytrees.Spec]
 
 _MISSING = object()
+_STARTED = "has_been_called"
 _LEAF = pytrees.flatten(None)[1]
 _BOOKKEEPING = {*vars(nn.Module()), "_flat_weights"}
 
@@ -40,6 +43,7 @@ class Variable:
     key: Any
     leaves: list[Any]  # as the first call finds them
     spec: pytrees.Spec
+    unset: _Flat | None = None  # what the first call finds instead, if `leaves` cannot stand for that
 
     @property
     def name(self) -> str:
@@ -84,6 +88,8 @@ def as_buffers(module: nn.Module, variables: Sequence[Variable]) -> Iterator[Non
     buffers = {
         name: one.leaves[at].clone() for one, own in zip(variables, names, strict=True) for at, name in own.items()
     }
+    if any(one.unset for one in variables):
+        buffers[_STARTED] = torch.zeros(())
     call = module._call_impl
     calling: list[bool] = []
 
@@ -91,9 +97,7 @@ def as_buffers(module: nn.Module, variables: Sequence[Variable]) -> Iterator[Non
         if calling:  # a module may call itself
             return call(*args, **kwargs)
         before = [_get(one.holder, one.key) for one in variables]
-        for one, own in zip(variables, names, strict=True):
-            leaves = [module._buffers[own[at]] if at in own else leaf for at, leaf in enumerate(one.leaves)]
-            _set(one.holder, one.key, pytrees.unflatten(leaves, one.spec))
+        _fill(module, variables, names)
         calling.append(True)
         try:
             result = call(*args, **kwargs)
@@ -102,6 +106,8 @@ def as_buffers(module: nn.Module, variables: Sequence[Variable]) -> Iterator[Non
                 if not one.fits((leaves, spec)):
                     raise StateChangesForm(one.name)
                 module._buffers.update({name: leaves[at] for at, name in own.items()})
+            if _STARTED in buffers:
+                module._buffers[_STARTED] = torch.ones(())
             return result
         finally:
             calling.clear()
@@ -116,6 +122,22 @@ def as_buffers(module: nn.Module, variables: Sequence[Variable]) -> Iterator[Non
         vars(module).pop("_call_impl", None)
         for name in buffers:
             module._buffers.pop(name, None)
+
+
+def _fill(module: nn.Module, variables: Sequence[Variable], names: Sequence[dict[int, str]]) -> None:
+    has_started = not any(one.unset for one in variables) or bool(module._buffers[_STARTED])
+    for one, own in zip(variables, names, strict=True):
+        if has_started or not one.unset:
+            leaves = [module._buffers[own[at]] if at in own else leaf for at, leaf in enumerate(one.leaves)]
+            _set(one.holder, one.key, pytrees.unflatten(leaves, one.spec))
+        else:
+            _set(one.holder, one.key, pytrees.unflatten(list(map(_copied, one.unset[0])), one.unset[1]))
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return copy.copy(leaf) if isinstance(leaf, list | dict | collections.deque) else leaf
 
 
 class _Search:
@@ -146,7 +168,7 @@ class _Search:
             result = eager_call(self._module, arguments, self._generators)
         if result is None:
             return []
-        new, moving, flags = self._now(), [], []
+        new, moving, flags, set_once = self._now(), [], [], []
         for place, (leaves, spec) in old.items():
             if place in self._followed or place not in new or not _same_form(new[place], old[place]):
                 continue
@@ -155,9 +177,11 @@ class _Search:
                 flags.append(Variable(self._holders[place[0]], place[1], leaves, spec))
             elif not self._stays(place) and (
                 self._moves(place, old[place], new[place], versions)
-                or (place in read and place in self._stored and _same_form(first, old[place]))
+                or (place in read and self._was_stored(place) and _same_form(first, old[place]))
             ):
                 moving.append(Variable(self._holders[place[0]], place[1], _start(first, old[place]), spec))
+            elif place in self._stored and not self._stays(place) and not _same_form(first, old[place]):
+                set_once.append(Variable(self._holders[place[0]], place[1], _start(None, old[place]), spec))
         live = set(dependence.marks([*result, *self._module.buffers()]))
         live |= set() if dependence.is_complete else dependence.read | read
         for _ in moving:  # one may hand its value on to another
@@ -166,8 +190,18 @@ class _Search:
         insides = tuple(one.name + mark for one in moving for mark in ".[")
         moving = [one for one in moving if not one.name.startswith(insides)]
         # A flag may say whether the state has been set up.
-        candidates = [moving + flags, moving] if flags else [moving]
+        set_once = [one for one in set_once if one.place in live]
+        candidates = [moving + flags, [self._with_own_start(one) for one in moving + flags + set_once]]
+        candidates += [moving] if flags else []
         return next((one for one in candidates if moving and self._is_faithful(one)), [])
+
+    def _with_own_start(self, variable: Variable) -> Variable:
+        first = self._first.get(variable.place, ([_MISSING], _LEAF))
+        return variable if variable.fits(first) else replace(variable, unset=first)
+
+    def _was_stored(self, place: _Place) -> bool:
+        """Whether the export put tensors in the variable or its list, on a way that eager calls may not take."""
+        return place in self._stored or (id(_get(self._holders[place[0]], place[1])), None) in self._stored
 
     def _stays(self, place: _Place) -> bool:
         """Whether it is a dict or an object that the module has had from the start. Their entries are the variables."""
