@@ -18,6 +18,7 @@ AUTO = "auto"
 TASKS = ("image-classification",)
 
 BUNDLE_SUFFIX = ".litertlm"
+DRAWING_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}  # by suffix, in Pillow's words
 CONTEXT, PREFILL = 2048, 128  # a language model's tokens, unless the user or the model says otherwise
 
 Calibration = Iterable[Any] | Mapping[str, Iterable[Any]] | os.PathLike[str] | None

@@ -1,9 +1,11 @@
 """The paths that a command writes to, checked before the work starts."""
 
+import itertools
 import os
 from pathlib import Path
 
 from torch2tfl.errors import WrongUsage
+from torch2tfl.options import DRAWING_FORMATS
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES, WEIGHT_SUFFIXES
 
 
@@ -35,3 +37,24 @@ def page_path(text: str | None, model: Path, sources: list[Path]) -> Path | None
     if Path(text).suffix.lower() not in (".html", ".htm") or os.path.realpath(text) == os.path.realpath(model):
         raise WrongUsage(f"--report takes the name of a page of its own, such as report.html, not '{text}'")
     return output_path(text, sources, "report.html")
+
+
+def drawing_paths(text: str, pictures: list[Path | None], model: Path) -> list[Path]:
+    """Where `run --draw` writes each picture: to the file that is named, or into the folder under its own name."""
+    sources = [model, *filter(None, pictures)]
+    if len(sources) <= len(pictures):
+        raise WrongUsage("--draw is for a file that takes pictures")
+    if not Path(text).is_dir():
+        if len(pictures) > 1:
+            raise WrongUsage(f"--draw takes a folder that exists, as there are {len(pictures)} pictures")
+        if Path(text).suffix.lower() not in DRAWING_FORMATS:
+            raise WrongUsage(f"--draw takes a folder, or a name that ends in {', '.join(DRAWING_FORMATS)}")
+        return [output_path(text, sources, "drawn.png")]
+    if beside := [source for source in sources[1:] if source.parent.samefile(text)]:
+        raise WrongUsage(f"--draw takes a folder of its own, and {text} holds {beside[0].name}")
+    names: dict[str, str] = {}  # by their lower case, which is all that some file systems see
+    for source in sources[1:]:
+        choices = (f"{source.stem}{f'-{n}' * (n > 1)}.png" for n in itertools.count(1))
+        name = next(name for name in choices if name.lower() not in names)
+        names[name.lower()] = name
+    return [output_path(os.path.join(text, name), [model], "drawn.png") for name in names.values()]

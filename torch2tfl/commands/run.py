@@ -1,30 +1,147 @@
 """`torch2tfl run`. It never imports torch."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from torch2tfl.commands import flags
-from torch2tfl.errors import ConversionError
-from torch2tfl.report import print_json
+from torch2tfl.commands.paths import drawing_paths
+from torch2tfl.errors import ConversionError, WrongUsage
+from torch2tfl.report import print_json, print_notice
+from torch2tfl.results import to_json
+from torch2tfl.runtime import start_worker
+
+if TYPE_CHECKING:
+    from torch2tfl.runtime import ModelFile
+    from torch2tfl.tasks import Answer, BaseTask, Sample
+
+LEAST_SHOWN = 0.25  # the score of a box that is printed or drawn
 
 
 @click.command()
 @click.argument("file", metavar="FILE.tflite", type=flags.FILE)
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--text", "texts", multiple=True, help="A text to run the file on. It can be given several times.")
+@click.option(
+    "--min-score",
+    type=click.FloatRange(0, 1),
+    help=f"Leave out the boxes and classes that score less.  [default: {LEAST_SHOWN} for boxes, and with --json none]",
+)
+@click.option("--draw", metavar="OUT.png", help="Draw the boxes or the mask on the picture. For several, a folder.")
 @flags.output_options
-def run(file: Path, paths: tuple[Path, ...], texts: tuple[str, ...], as_json: bool, verbose: bool) -> int:
-    """Run a file on pictures, recordings or text, and print its answers."""
-    from torch2tfl.runtime import ModelFile
-    from torch2tfl.tasks import caller, samples_in, task_in
-    from torch2tfl.tasks.samples import sample_of
+def run(
+    file: Path,
+    paths: tuple[Path, ...],
+    texts: tuple[str, ...],
+    min_score: float | None,
+    draw: str | None,
+    as_json: bool,
+    verbose: bool,
+) -> int:
+    """Run a file on pictures, recordings or text, and print its answers.
 
-    model = ModelFile.copy_of(file)
-    if not (task := task_in(model.path)):
-        raise ConversionError(f"{file} has no task. Convert the model with --task.")
-    samples = [sample for path in paths for sample in samples_in(path, task.medium)[0]]
-    samples += [sample_of(task.medium, text=text) for text in texts]
-    call = caller(model, model.session)
-    print_json({"ok": True, "results": [task.run(call, task.decode(sample)) for sample in samples]})
+    A PATH may be a folder, or a text file with a sample on each line. A file with no task takes .npy and .npz files.
+    """
+    start_worker()
+    from torch2tfl.runtime import ModelFile
+    from torch2tfl.tasks import task_in
+
+    model = ModelFile.in_place(file)
+    if task := task_in(file):
+        samples = _samples(task, paths, texts)
+        drawings = drawing_paths(draw, [sample.content for sample in samples], file) if draw else []
+        results = _answers(model, task, samples, drawings, min_score, quiet=as_json, verbose=verbose)
+    elif texts or draw or min_score is not None or not paths or not all(map(_holds_arrays, paths)):
+        raise WrongUsage(f"{file} has no task, so it takes only .npy and .npz files. Or convert with --task.")
+    else:
+        results = _outputs(model, paths, quiet=as_json)
+    if as_json:
+        print_json({"ok": True, "results": to_json(list(results))})
+    else:
+        for _ in results:  # each is printed as it comes
+            pass
     return 0
+
+
+def _holds_arrays(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz")
+
+
+def _samples(task: "BaseTask", paths: tuple[Path, ...], texts: tuple[str, ...]) -> list["Sample"]:
+    from torch2tfl.tasks import Sample, samples_in
+
+    medium, samples = task.medium, []
+    if medium.suffixes and (not paths or len(texts) > medium.prompted):
+        raise WrongUsage(f"a file for {task.name} takes the path of a {medium.noun}, or of a folder of them")
+    if not paths and not texts:
+        raise WrongUsage(f"a file for {task.name} takes --text TEXT, or a text file with a sample on each line")
+    for path in paths:
+        found, notices = samples_in(path, medium)
+        samples += found
+        for notice in notices:
+            print_notice(notice)
+    if medium.suffixes:
+        return [Sample(one.name, one.content, texts[0] if texts else None) for one in samples]
+    return samples + [Sample(text, text=text) for text in texts]
+
+
+def _answers(
+    model: "ModelFile",
+    task: "BaseTask",
+    samples: list["Sample"],
+    drawings: list[Path],
+    min_score: float | None,
+    quiet: bool,
+    verbose: bool,
+) -> Iterator[dict[str, Any]]:
+    from torch2tfl.report.answers import AnswerPrinter
+    from torch2tfl.tasks import caller
+    from torch2tfl.tasks.drawing import save_drawing
+
+    call = caller(model, model.session)
+    for position, sample in enumerate(samples):
+        decoded = task.decode(sample)
+        printer = AnswerPrinter(sample.name if len(samples) > 1 else "", verbose)
+        answer = task.run(call, decoded) if quiet else task.run(call, decoded, printer.stream)
+        shown = _above(answer, min_score, LEAST_SHOWN if min_score is None else min_score)
+        if drawings:
+            save_drawing(decoded, shown, task.labels, drawings[position])
+        if not quiet:
+            printer.finish(shown)
+        kept = _above(answer, min_score, min_score)
+        yield {"input": sample.name} | {key: value for key, value in kept.items() if key != "mask"}
+
+
+def _above(answer: "Answer", classes: float | None, boxes: float | None) -> "Answer":
+    kept = answer.copy()
+    if classes is not None and "classes" in answer:
+        kept["classes"] = [one for one in answer["classes"] if one["score"] >= classes]
+    if boxes is not None and "boxes" in answer:
+        kept["boxes"] = [one for one in answer["boxes"] if one["score"] >= boxes]
+    return kept
+
+
+def _outputs(model: "ModelFile", paths: tuple[Path, ...], quiet: bool) -> Iterator[dict[str, Any]]:
+    """Each file is a call. But as many .npy files as there are inputs are one call."""
+    from torch2tfl.report.answers import print_arrays
+    from torch2tfl.sources.arrays import arrays_for
+
+    runner = model.signatures[model.default_signature]
+    names = [spec.name for spec in runner.inputs]
+    together = len(paths) == len(names) and all(path.suffix.lower() == ".npy" for path in paths)
+    for files in [paths] if together else [(path,) for path in paths]:
+        title = ", ".join(map(os.fspath, files))
+        parts = [[name] for name in names] if together else [names]
+        stored = [one for file, part in zip(files, parts, strict=True) for one in arrays_for(file, part)]
+        arrays = {name: one.array() for name, one in zip(names, stored, strict=True)}
+        try:
+            outputs = runner.run(model.session, arrays)
+        except ConversionError as error:
+            raise ConversionError(f"{title}: {error}") from error
+        if not quiet:
+            print_arrays(title if len(files) < len(paths) else "", outputs)
+        plain = {name: y.astype(str) if y.dtype.kind == "c" else y for name, y in outputs.items()}
+        yield {"input": title, "outputs": {name: y.tolist() for name, y in plain.items()} if quiet else {}}

@@ -12,6 +12,7 @@ from torch2tfl.fileformat.size_guards import Expression
 
 KEY = "torch2tfl"
 KERNELS_KEY = "torch2tfl.kernels"  # only in a file whose target has no XNNPACK: the kernels to verify and call it with
+TASK_KEY = "torch2tfl.task"  # the record of `tasks/record.py`
 VERSION = 2  # adds channels last. A record without that is written as version 1, which every release reads.
 DEFAULT_SIGNATURE = "serving_default"
 

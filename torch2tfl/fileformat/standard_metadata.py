@@ -13,7 +13,7 @@ KEY = "TFLITE_METADATA"
 IDENTIFIER = b"M001"
 CONTENTS = ("none", "feature", "image", "bounding box", "audio")
 FILE_KINDS = ("unknown", "description", "axis labels", "value labels", "score calibration", "vocabulary", "index")
-_NORMALIZATION, _BERT_TOKENIZER = 1, 4
+NORMALIZATION, BERT_TOKENIZER = 1, 4
 _RGB, _GREY, _BOUNDARIES = 1, 2, 1
 
 
@@ -76,7 +76,7 @@ class ModelMetadata:
 
 
 def encode(metadata: ModelMetadata, name: str, description: str) -> bytes:
-    tokenizer = [{0: _Byte(_BERT_TOKENIZER), 1: {0: [_file(metadata.bert_vocabulary, "vocabulary")]}}]
+    tokenizer = [{0: _Byte(BERT_TOKENIZER), 1: {0: [_file(metadata.bert_vocabulary, "vocabulary")]}}]
     subgraph = {
         2: [_tensor(one, is_input=True) for one in metadata.inputs],
         3: [_tensor(one, is_input=False) for one in metadata.outputs],
@@ -113,7 +113,7 @@ def _tensor(tensor: TensorMetadata, is_input: bool) -> Fields:
     fields: dict[int, object] = {0: tensor.name, 1: tensor.description, 3: content, 6: files or None}
     if is_input and isinstance(image := tensor.content, Image):
         mean, std = (np.array([number], np.float32) for number in (image.mean, image.std))
-        fields[4] = [{0: _Byte(_NORMALIZATION), 1: {0: mean, 1: std}}]
+        fields[4] = [{0: _Byte(NORMALIZATION), 1: {0: mean, 1: std}}]
         fields[5] = {0: (255 - mean) / std, 1: (0 - mean) / std}
     return fields
 

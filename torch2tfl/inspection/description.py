@@ -11,6 +11,7 @@ from torch2tfl.fileformat import metadata, schema
 from torch2tfl.fileformat.reader import File, Operator, Subgraph, Tensor, reading
 from torch2tfl.inspection.macs import MacCounter
 from torch2tfl.inspection.memory import peaks
+from torch2tfl.inspection.metadata import metadata_facts
 from torch2tfl.inspection.timing import timings
 from torch2tfl.options import FP16, MODES
 from torch2tfl.results import Verdict, to_json
@@ -25,6 +26,7 @@ def describe(path: Path, *, graph: bool = False, time: bool = False) -> Descript
         file, entries = reader.file(), entries_of(reader)
         notices: list[str] = []
         signatures = _signatures(file, entries, notices)
+        described = metadata_facts(file, path, notices)
     weights = sorted(_weights(file), key=lambda weight: -weight.bytes)
     by_dtype: Counter[str] = Counter()
     for weight in weights:
@@ -38,7 +40,9 @@ def describe(path: Path, *, graph: bool = False, time: bool = False) -> Descript
     operators = dict(Counter(op.label for op in file.operators()).most_common())
     subgraphs = [*map(_subgraph, file.subgraphs)] if graph else None
     verdicts = verdicts_on(file)
-    return Description(str(path), file.size, signatures, quantization, operators, weights, verdicts, notices, subgraphs)
+    return Description(
+        str(path), file.size, signatures, quantization, operators, weights, verdicts, notices, subgraphs, described
+    )
 
 
 def verdicts_on(file: File) -> list[Verdict]:

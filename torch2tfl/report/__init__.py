@@ -2,4 +2,4 @@
 
 from torch2tfl.report.description import print_description
 from torch2tfl.report.progress import working
-from torch2tfl.report.terminal import print_failure, print_json, print_outcome, print_table, print_text
+from torch2tfl.report.terminal import print_failure, print_json, print_notice, print_outcome, print_table, print_text

@@ -19,6 +19,8 @@ def print_description(description: Description, verbose: bool = False) -> None:
     printer.summary(description)
     for name, signature in printer.some(list(description.signatures.items()), 20):
         printer.signature(name, signature)
+    if description.metadata:
+        printer.metadata(description.metadata)
     printer.contents(description)
     for target in description.targets:
         print_text(f"\n{target.text(verbose)}")
@@ -60,6 +62,15 @@ class _Printer:
                 print_text(f"  Timing {'is incomplete' if timing.runs else 'failed'}: {one_line(timing.error)}")
             if (outside := timing.outside_xnnpack) is not None:
                 self.counts("XNNPACK leaves out: " if outside else "XNNPACK takes every operator.", outside)
+
+    def metadata(self, metadata: facts.MetadataFacts) -> None:
+        about = (metadata.name, metadata.task or metadata.description, metadata.tokenizer)
+        print_text(f"\nMetadata: {', '.join(self.name(text) for text in about if text)}".removesuffix(": "))
+        tensors = [("input", x) for x in metadata.inputs] + [("output", y) for y in metadata.outputs]
+        rows = [(side, self.name(x.name), self.name(_meaning(x))) for side, x in self.some(tensors, 20)]
+        files = self.some(list(metadata.files.items()), 10)
+        rows += [("file", self.name(name), size_text(size)) for name, size in files]
+        print_table(("", *row) for row in rows)
 
     def contents(self, description: Description) -> None:
         if description.operators:
@@ -120,6 +131,13 @@ class _Printer:
         yield from items if self.verbose else items[:limit]
         if len(items) > limit and not self.verbose:
             print_text(f"  and {len(items) - limit} more (see --verbose)")
+
+
+def _meaning(x: facts.TensorMetadataFacts) -> str:
+    numbers = {"mean": x.mean, "std": x.std}
+    parts = [f"{name} {' '.join(f'{n:g}' for n in values)}" for name, values in numbers.items() if values]
+    parts += [f"{x.sample_rate} Hz"] if x.sample_rate else []
+    return ", ".join(filter(None, [x.description.removesuffix(".") or x.content, *parts, *x.files]))
 
 
 def _remarks(port: PortFacts) -> str:

@@ -31,9 +31,13 @@ def print_failure(error: BaseException, message: str, *, as_json: bool, verbose:
             print_json({"ok": False, "error": {"message": message, "problems": [*map(dataclasses.asdict, problems)]}})
 
 
+def print_notice(notice: str) -> None:
+    _label("notice", "yellow", notice)
+
+
 def print_outcome(outcome: Outcome, verbose: bool) -> None:
     for notice in outcome.all_notices:
-        _label("notice", "yellow", notice)
+        print_notice(notice)
     click.secho(printable(f"{outcome.file}: {size_text(outcome.bytes)}, {outcome.status}"), bold=True)
     for name, signature in outcome.signatures.items():
         if len(outcome.signatures) > 1:

@@ -1,5 +1,6 @@
 """What `inspect` finds in a file. The fields are the keys of its JSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,6 +83,30 @@ class SubgraphFacts:
 
 
 @dataclass(frozen=True)
+class TensorMetadataFacts:
+    name: str
+    description: str
+    content: str  # such as "image"
+    files: list[str]
+    mean: list[float] | None = None  # with which a client normalises it
+    std: list[float] | None = None
+    sample_rate: int | None = None
+
+
+@dataclass(frozen=True)
+class MetadataFacts:
+    """What a file tells its clients. Only our own files have a `task`. `files` has the sizes of those in its zip."""
+
+    task: str
+    files: dict[str, int]
+    name: str = ""
+    description: str = ""
+    tokenizer: str = ""
+    inputs: Sequence[TensorMetadataFacts] = ()
+    outputs: Sequence[TensorMetadataFacts] = ()
+
+
+@dataclass(frozen=True)
 class Description:
     file: str
     bytes: int
@@ -92,6 +117,7 @@ class Description:
     targets: list[Verdict]
     notices: list[str]
     subgraphs: list[SubgraphFacts] | None = None
+    metadata: MetadataFacts | None = None
 
     def to_dict(self) -> dict[str, Any]:
         targets = [one.to_dict_by_cause() for one in self.targets]

@@ -19,8 +19,8 @@ from torch2tfl.runtime.session import Session
 class ModelFile:
     """A temporary file that lives as long as this object, and the interpreters that calls share."""
 
-    def __init__(self) -> None:
-        self.path = temporary.new_file(".tflite")
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path or temporary.new_file(".tflite")
         self.lock = threading.Lock()
         self.remove = weakref.finalize(self, temporary.remove, self.path)
 
@@ -40,6 +40,13 @@ class ModelFile:
             reason = error.summary.replace(str(file.path), str(path))
             raise ConversionError(f"{path} is truncated, damaged or made for a newer runtime. {reason}") from error
         file.signatures  # noqa: B018 - a damaged record is refused now rather than at the first call
+        return file
+
+    @staticmethod
+    def in_place(path: Path) -> "ModelFile":
+        """For a command that only runs it in a worker, and is soon over. The file is never removed."""
+        file = ModelFile(path)
+        file.signatures  # noqa: B018 - a damaged file is refused now
         return file
 
     def new_session(self) -> Session:

@@ -1,5 +1,7 @@
 """Real input values from .npy and .npz files. Headers are read first, so that no size is taken on trust."""
 
+from __future__ import annotations
+
 import math
 import zipfile
 from collections.abc import Iterator
@@ -9,10 +11,10 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import torch
 from numpy.lib import format as npy
 
 from torch2tfl.errors import ConversionError
+from torch2tfl.ir.lazy import torch
 from torch2tfl.sources.checksums import refuse_damaged
 
 
@@ -21,12 +23,19 @@ class StoredArray:
     path: Path
     key: str  # empty for a .npy file
     shape: tuple[int, ...]
-    dtype: torch.dtype
+    numpy_dtype: np.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.from_numpy(np.empty(0, self.numpy_dtype)).dtype
 
     def read(self) -> torch.Tensor:
+        return torch.from_numpy(self.array())
+
+    def array(self) -> np.ndarray:
         with _open(self.path, self.key) as file:
             array = npy.read_array(file, allow_pickle=False)
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
+        return array.astype(self.numpy_dtype, order="C", copy=False)
 
     def pieces(self, rows: int) -> Iterator[torch.Tensor]:
         """So many rows at a time, without holding the rest."""
@@ -52,12 +61,21 @@ def stored_arrays(path: Path) -> list[StoredArray]:
     return [_header(path, key) for key in keys]
 
 
+def arrays_for(file: Path, names: list[str]) -> list[StoredArray]:
+    """By name; or in order, if they are unnamed or there is only one."""
+    arrays = {array.key: array for array in stored_arrays(file)}
+    for keys in (names, [f"arr_{i}" for i in range(len(names))], list(arrays) if len(arrays) == 1 else []):
+        if len(keys) == len(names) and all(key in arrays for key in keys):
+            return [arrays[key] for key in keys]
+    raise ConversionError(f"{file} holds {', '.join(arrays) or 'one array'}, but the model takes {', '.join(names)}")
+
+
 def _header(path: Path, key: str) -> StoredArray:
     with _open(path, key) as file:
         shape, _, dtype = _read_header(file)
-        if dtype.kind not in "biuf" or min(shape, default=1) < 1:
+        if dtype.kind not in "biuf" or dtype.itemsize > 8 or min(shape, default=1) < 1:
             raise ValueError(f"an input needs real numbers or booleans, but it holds {dtype} of shape {list(shape)}")
-        return StoredArray(path, key, shape, torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype)
+        return StoredArray(path, key, shape, dtype.newbyteorder("="))
 
 
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

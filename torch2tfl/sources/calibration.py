@@ -8,7 +8,7 @@ from typing import Any
 from torch2tfl.errors import ConversionError, as_refusal
 from torch2tfl.fileformat.metadata import Axis, Interface
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES
-from torch2tfl.sources.arrays import StoredArray, stored_arrays
+from torch2tfl.sources.arrays import StoredArray, arrays_for
 from torch2tfl.sources.source import Source
 
 
@@ -58,17 +58,8 @@ class ArrayFiles:
         if self.path.is_dir() and not (files := [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]):
             raise ConversionError(f"the calibration folder {self.path} holds no .npz files")
         for file in files:
-            samples = _samples(_inputs(file, [leaf.name for leaf in interface.inputs.tensors]), interface)
+            samples = _samples(arrays_for(file, [leaf.name for leaf in interface.inputs.tensors]), interface)
             yield from ((f"sample {number} of {file}", sample) for number, sample in enumerate(samples, 1))
-
-
-def _inputs(file: Path, names: list[str]) -> list[StoredArray]:
-    """By name; or in order, if they are unnamed or there is only one."""
-    arrays = {array.key: array for array in stored_arrays(file)}
-    for keys in (names, [f"arr_{i}" for i in range(len(names))], list(arrays) if len(arrays) == 1 else []):
-        if len(keys) == len(names) and all(key in arrays for key in keys):
-            return [arrays[key] for key in keys]
-    raise ConversionError(f"{file} holds {', '.join(arrays) or 'one array'}, but the model takes {', '.join(names)}")
 
 
 def _samples(arrays: list[StoredArray], interface: Interface) -> Iterator[Any]:

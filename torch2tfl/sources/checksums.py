@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 from unittest import mock
 
-import torch
-
 from torch2tfl.errors import ConversionError
 
 _CHUNK = 2**20
@@ -45,6 +43,8 @@ def _is_damaged(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
 @contextlib.contextmanager
 def checking_loads() -> Iterator[None]:
     """For the files that a model's own code, or its library, reads."""
+    import torch
+
     with (
         mock.patch.object(torch, "load", _checking(torch.load)),
         mock.patch.object(torch.export, "load", _checking(torch.export.load)),

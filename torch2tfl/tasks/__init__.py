@@ -14,6 +14,6 @@ halves, and `base.py` describes each method.
 
 from torch2tfl.tasks.answers import Answer, Box, Class
 from torch2tfl.tasks.base import BaseTask, Call, Given, Measure, Wrapped
-from torch2tfl.tasks.record import RECORD_KEY, caller, records_of, task_in
+from torch2tfl.tasks.record import caller, records_of, task_in
 from torch2tfl.tasks.registry import recognised, task_for
 from torch2tfl.tasks.samples import Sample, TaskSamples, sample_of, samples_in

@@ -7,14 +7,13 @@ from typing import Any
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat import associated_files, standard_metadata
-from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE
+from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE, TASK_KEY
 from torch2tfl.fileformat.reader import reading
 from torch2tfl.options import TASKS
 from torch2tfl.runtime import LocalSession, ModelFile, Session
 from torch2tfl.tasks.base import Arrays, BaseTask, Call
 from torch2tfl.tasks.registry import task_named
 
-RECORD_KEY = "torch2tfl.task"
 VERSION = 1
 
 
@@ -22,7 +21,7 @@ def records_of(task: BaseTask, model_name: str) -> dict[str, bytes]:
     """The file's metadata entries. `task.files` go into its zip."""
     fields = {one.name: getattr(task, one.name) for one in dataclasses.fields(task)} | {"files": sorted(task.files)}
     record = {"version": VERSION, "task": task.name, "fields": fields}
-    records = {RECORD_KEY: json.dumps(record, separators=(",", ":"), allow_nan=False).encode()}
+    records = {TASK_KEY: json.dumps(record, separators=(",", ":"), allow_nan=False).encode()}
     if metadata := task.metadata():
         records[standard_metadata.KEY] = standard_metadata.encode(metadata, model_name, task.name)
     return records
@@ -30,7 +29,7 @@ def records_of(task: BaseTask, model_name: str) -> dict[str, bytes]:
 
 def task_in(path: Path) -> BaseTask | None:
     with reading(path) as reader:
-        data = bytes(reader.metadata().get(RECORD_KEY, b""))
+        data = bytes(reader.metadata().get(TASK_KEY, b""))
     if not data:
         return None
     try:

@@ -86,7 +86,9 @@ class Run(TorchFunctionMode):
         except Exception as error:
             if not self.has_ended:
                 frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-                self.way.end = Failure(error, locate(frames, self.context.modules), _is_check(error) and not self.has_blank_text)
+                self.way.end = Failure(
+                    error, locate(frames, self.context.modules), _is_check(error) and not self.has_blank_text
+                )
 
     def stop(self, end: Decision | Failure | Return | None) -> NoReturn:
         if not self.has_ended:
