@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 from torch.nn import functional
+from torch.nn.utils import rnn
 from torch.utils._pytree import tree_leaves
 
 import torch2tfl
@@ -184,6 +185,36 @@ def test_state_is_kept_and_the_script_is_left_alone():
     script = torch.jit.script(nn.Sequential(Counting(), nn.Dropout()))
     assert_follows(script, Counting(), *[(torch.randn(3),) for _ in range(3)])
     assert script.training and not any(buffer.any() for buffer in script.buffers())
+
+
+class Deciding(nn.Module):
+    def forward(self, x):
+        for _ in range(4):
+            x = x.clamp(-1, 3) if x.min() < -2 else 1.5 * x
+            if float(x.max()) > 4:
+                break
+        return x + int(x.sum() > 0)
+
+
+def test_decisions():
+    module, x = Deciding(), torch.tensor([-1.0, 0.5, 1.0])
+    assert_follows(reloaded(torch.jit.script(module)), module, *[(scale * x,) for scale in (1, 0.1, -5, 2)])
+
+
+class Packing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 6)
+
+    def forward(self, x, lengths):
+        packed = self.lstm(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))[0]
+        return rnn.pad_packed_sequence(packed, total_length=7)[0]
+
+
+@pytest.mark.parametrize("form", ["scripted file", "traced file"])
+def test_packed_sequences(form):
+    module, calls = Packing(), [(torch.randn(7, 3, 4), torch.tensor(lengths)) for lengths in ([7, 4, 2], [1, 5, 3])]
+    assert_follows(FORMS[form](module, calls[0]), module, *calls)
 
 
 class Placed(nn.Linear):

@@ -86,19 +86,26 @@ def _in_place(name: str) -> Function:
     return call
 
 
-def _to_int(x: Any) -> Any:
+def _item(x: Any) -> Any:
+    """Unlike `int` and `float`, it leaves a tensor's value symbolic."""
     x = size_tensors.number_in(x)
-    return torch.sym_int(x) if isinstance(x, torch.SymInt | torch.SymFloat) else int(x)
+    return (x.long() if x.dtype == torch.bool else x).item() if isinstance(x, Tensor) else x
+
+
+def _to_int(x: Any) -> Any:
+    return torch.sym_int(_item(x))
 
 
 def _to_float(x: Any) -> Any:
-    x = size_tensors.number_in(x)
-    return torch.sym_float(x) if isinstance(x, torch.SymInt | torch.SymFloat) else float(x)
+    return torch.sym_float(_item(x))
 
 
-def _item(x: Any) -> Any:
-    x = size_tensors.number_in(x)
-    return x.item() if isinstance(x, Tensor) else x
+def _select(x: Tensor, dim: int, index: Any) -> Tensor:
+    return x[index] if dim == 0 and isinstance(index, int) else x.select(dim, index)
+
+
+def _of_torch(name: str) -> Function:
+    return lambda *args: getattr(torch, name)(*args)
 
 
 def _extreme(pick: Function) -> Function:
@@ -139,6 +146,10 @@ _ON_TENSORS: dict[str, Function] = {
     "item": _item,
     "is_nonzero": bool,
     "is_contiguous": lambda x, *form: x.is_contiguous(memory_format=form[0]) if form else x.is_contiguous(),
+    # Packed sequences are followed through the calls that PyTorch's own Python makes.
+    **{name: _of_torch(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
+    **{name: _of_torch(name) for name in ("_pack_padded_sequence", "_pad_packed_sequence")},
+    "select": _select,
     "_convolution": _convolution,
     "_native_multi_head_attention": fused_layers.attention,
     "_transformer_encoder_layer_fwd": fused_layers.encoder_layer,
