@@ -217,6 +217,18 @@ def test_packed_sequences(form):
     assert_follows(FORMS[form](module, calls[0]), module, *calls)
 
 
+def test_a_claimed_function_stays_whole():
+    from torchvision.ops import batched_nms
+
+    class Suppressing(nn.Module):
+        def forward(self, corners, scores):
+            return batched_nms(torch.cat([corners, corners + 1], 1), scores, torch.arange(9) % 2, 0.3)
+
+    module, calls = Suppressing(), [(torch.rand(9, 2), torch.rand(9)) for _ in range(2)]
+    assert_follows(script := reloaded(torch.jit.script(module)), module, *calls)
+    assert bytes(torch2tfl.convert(script, calls[0])) == bytes(torch2tfl.convert(module, calls[0]))
+
+
 class Placed(nn.Linear):
     def forward(self, x):
         return functional.linear(x.to("cpu", self.weight.dtype) + torch.ones(3, dtype=self.weight.dtype), self.weight)

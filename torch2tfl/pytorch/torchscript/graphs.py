@@ -1,10 +1,13 @@
 """Copies of TorchScript's graphs, set up as all models are here: on the CPU, in float32, with no fused layers."""
 
+import re
+import sys
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
 
+from torch2tfl.pytorch.claimed_functions import _CLAIMS
 from torch2tfl.pytorch.half_weights import HALVES
 from torch2tfl.pytorch.torchscript.operators import DTYPES, enum_kind, schema_of
 
@@ -15,6 +18,7 @@ Node: TypeAlias = Any
 Value: TypeAlias = Any
 
 MODULE_CALL = "torch2tfl::call"
+CLAIMED_CALL = "torch2tfl::claimed"
 OUR_NAME = "torch2tfl_function"
 
 _FUSED = (
@@ -26,15 +30,16 @@ _HALF_CODES = [DTYPES.index(dtype) for dtype in HALVES]
 
 
 def prepared(original: Graph, keep_modules: bool) -> Graph:
-    """Functions are inlined. With `keep_modules`, a call of a module's method stays, as a MODULE_CALL."""
+    """Functions are inlined. With `keep_modules`, a call of a module's method stays, as does a claimed one."""
     graph = original.copy()
     for node in graph.findAllNodes("prim::CallMethod") if keep_modules else ():
         if _is_module(node.inputsAt(0)):
-            call = graph.create(MODULE_CALL, list(node.inputs())).insertBefore(node)
-            call.copyMetadata(node)
-            call.s_("name", node.s("name")).output().setType(node.output().type())
-            node.replaceAllUsesWith(call)
-            node.destroy()
+            _keep_call(graph, node, MODULE_CALL, node.s("name"), list(node.inputs()))
+    for node in graph.findAllNodes("prim::CallFunction") if keep_modules else ():
+        function, *args = node.inputs()
+        name = re.sub(r"^__torch__\.|___torch_mangle_\d+\.", "", function.type().annotation_str)
+        if claimed_function(name):
+            _keep_call(graph, node, CLAIMED_CALL, name, args)
     torch._C._jit_pass_inline_fork_wait(graph)
     torch._C._jit_pass_inline(graph)
     torch._C._jit_pass_inline_fork_wait(graph)
@@ -56,6 +61,22 @@ def nodes_in(block: Graph | Block) -> Iterator[Node]:
 
 def as_function(graph: Graph) -> Any:
     return torch._C._create_function_from_graph(OUR_NAME, graph)
+
+
+def claimed_function(path: str) -> Any:
+    """The library's own function of this dotted name, if it is one that is converted whole."""
+    module, _, name = path.rpartition(".")
+    is_claimed = any((claim.module, claim.shapes.__name__) == (module, name) for claim in _CLAIMS)
+    return getattr(sys.modules.get(module), name, None) if is_claimed else None
+
+
+def _keep_call(graph: Graph, node: Node, kind: str, name: str, args: list[Value]) -> None:
+    """As a kind of node that the inliner does not know."""
+    call = graph.create(kind, args).insertBefore(node)
+    call.copyMetadata(node)
+    call.s_("name", name).output().setType(node.output().type())
+    node.replaceAllUsesWith(call)
+    node.destroy()
 
 
 def _is_module(value: Value) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch2tfl.errors import one_line
 from torch2tfl.pytorch.torchscript import operators, values
-from torch2tfl.pytorch.torchscript.graphs import MODULE_CALL, Block, Graph, Node, Value
+from torch2tfl.pytorch.torchscript.graphs import CLAIMED_CALL, MODULE_CALL, Block, Graph, Node, Value, claimed_function
 
 PACKAGE = "torchscript"  # of the written code, which counts as the user's
 
@@ -176,6 +176,8 @@ class _Writer:
                 return "None"  # no_grad, autocast and the profiler's marks change nothing here
         if kind == MODULE_CALL:
             return f"{self._global(_call, 'call')}({args[0]}, {node.s('name')!r})({', '.join(args[1:])})"
+        if kind == CLAIMED_CALL:
+            return f"{self._global(claimed_function(node.s('name')), 'claimed')}({listed})"
         if kind == "prim::CallMethod":  # of a class that is written in C++
             return f"getattr({args[0]}, {node.s('name')!r})({', '.join(args[1:])})"
         if kind == "prim::PythonOp":
