@@ -15,7 +15,13 @@ OLD_MINORS = range(14, 22)  # of TensorFlow Lite 2. All are held to the limits o
 
 AUTO = "auto"
 # Each is a module in `tasks/`. `auto` takes the first that recognises the model.
-TASKS = ("image-classification",)
+TASKS = (
+    "image-classification",
+    "text-classification",
+    "text-embedding",
+    "audio-classification",
+    "speech-to-text",
+)
 
 BUNDLE_SUFFIX = ".litertlm"
 DRAWING_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}  # by suffix, in Pillow's words
@@ -154,7 +160,8 @@ class Task:
 
     `labels` are the names of its classes, or the path of a file with one on each line. `mean` and `std` are of pixels
     from 0 to 1: one number, or one for each channel. `processor` is transformers' tokenizer, image processor or feature
-    extractor, for a model that was not loaded beside one.
+    extractor, for a model that was not loaded beside one. A tokenizer or feature extractor may be given by its hub name
+    or folder. `sample_rate` is for an audio model that has none.
     """
 
     name: str
@@ -163,6 +170,7 @@ class Task:
     mean: Any = None
     std: Any = None
     processor: Any = None
+    sample_rate: int | None = None
 
     def __post_init__(self) -> None:
         if self.name not in (AUTO, *TASKS):
@@ -172,6 +180,8 @@ class Task:
         for name in ("mean", "std"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _per_channel(name, value))
+        if (rate := self.sample_rate) is not None and not (isinstance(rate, int) and 1000 <= rate <= 384_000):
+            raise ConversionError(f"sample-rate must be a whole number of Hz from 1000 to 384000, not {rate!r}")
 
 
 def _checked_labels(labels: Any) -> tuple[str, ...]:

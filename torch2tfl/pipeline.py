@@ -20,7 +20,7 @@ from torch2tfl.generation import Bundle, generates
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.ops import tfl
-from torch2tfl.options import Calibration, LanguageOptions, Options, Quantization, Task, VerifyOptions, as_task
+from torch2tfl.options import FLOAT, Calibration, LanguageOptions, Options, Quantization, Task, VerifyOptions, as_task
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
 from torch2tfl.quantize import Host, Samples, is_quantized, per_signature, quantize, stored
@@ -148,6 +148,9 @@ class _Run:
                 source = replace(source, dynamic_shapes=options.dynamic_shapes)
             source, calibration = for_task(source, task, options.calibration, options.target)
             options = replace(options, calibration=calibration, dynamic_shapes=None, channels_last=False)
+            if (asked := options.quantization) and not asked.integer_only:
+                layers = {**dict.fromkeys(source.precise, FLOAT.name), **asked.layers}
+                options = replace(options, quantize=replace(asked, layers=layers))
         self.task, self.files = source.task, source.files
         integer_only = bool(options.quantization and options.quantization.integer_only)
         self.subject = _subject(source, options.language)

@@ -69,6 +69,8 @@ task_options = _options(
     option("--labels", type=FILE, help="The names of the classes, one on each line."),
     option("--mean", metavar="R,G,B", help="What the model subtracts from pixels that run from 0 to 1."),
     option("--std", metavar="R,G,B", help="What it then divides them by."),
+    option("--processor", metavar="NAME", help="The hub name or folder of its tokenizer or feature extractor."),
+    option("--sample-rate", type=int, metavar="HZ", help="Of the samples that an audio model of your own takes."),
 )
 verify_options = _options(
     option("--trials", default=VerifyOptions.trials, show_default=True, help="How many fresh inputs to try."),
@@ -153,7 +155,7 @@ def take_task(given: dict[str, Any]) -> Task | None:
     name, settings = given.pop("task"), {key: x for key, x in _take(given, Task).items() if x is not None}
     if name is None:
         if settings:
-            raise WrongUsage(f"--{next(iter(settings))} has no effect without --task")
+            raise WrongUsage(f"--{next(iter(settings)).replace('_', '-')} has no effect without --task")
         return None
     for key in sorted(settings.keys() & {"mean", "std"}):
         try:

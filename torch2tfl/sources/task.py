@@ -22,7 +22,8 @@ def for_task(source: Source, options: Task, calibration: Calibration, target: st
     calibration, notices = _calibration(wrapped.task, calibration)
     notices = [*source.notices, *wrapped.notices, *notices]
     example = wrapped.args, wrapped.kwargs, wrapped.dynamic_shapes
-    return Source(wrapped.model, *example, notices=notices, task=wrapped.task, files=wrapped.task.files), calibration
+    result = Source(wrapped.model, *example, notices=notices, task=wrapped.task, files=wrapped.task.files)
+    return replace(result, precise=wrapped.precise), calibration
 
 
 def hint(source: Source) -> list[str]:

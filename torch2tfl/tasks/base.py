@@ -42,7 +42,7 @@ class Wrapped:
     """What is converted in the model's place. `model` is a module, or a mapping of signature names to programs.
 
     `from_own` turns a calibration sample that was made for the bare model into one for this, and returns others as they
-    are.
+    are. `precise` are the paths of modules that stay float when the rest is quantized.
     """
 
     task: "BaseTask"
@@ -52,6 +52,7 @@ class Wrapped:
     dynamic_shapes: Any = None
     notices: Sequence[str] = ()
     from_own: Callable[[Any], Any] | None = None
+    precise: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,10 @@ class BaseTask:
     def decode(self, sample: Sample) -> Any:
         """The picture, the recording or the text. A broken one is a `ConversionError` that names it."""
         raise NotImplementedError
+
+    def notice(self, decoded: Any) -> str:
+        """What the user should know of this sample, to follow its name: "is cut to 128 tokens". Mostly nothing."""
+        return ""
 
     def prepare(self, decoded: Any) -> Arrays:
         """The file's inputs."""
