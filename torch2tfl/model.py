@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,9 @@ class Model:
         """The answer of a file with a task, for a picture, a recording or a text: a dict, as `run --json` has it."""
         if not (task := self._task):
             raise ConversionError("the file has no task. Convert the model with task=, or call it with tensors.")
-        decoded = task.decode(sample_of(task.medium, path, text))
+        decoded = task.decode(sample := sample_of(task.medium, path, text))
+        if notice := task.notice(decoded):
+            warnings.warn(f"{sample.name} {notice}", stacklevel=2)
         with self._file.lock:
             return task.run(caller(self._file, self._file.local_session), decoded)
 

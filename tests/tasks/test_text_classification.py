@@ -53,12 +53,23 @@ def test_run_needs_neither_torch_nor_transformers_and_tells_of_a_cut(saved):
     folder, module, _ = saved
     long = "the film was dull " * 30
     (folder / "lines.txt").write_text(f"{TEXTS[0]}\r\n\r\n  \r\n{long}", "utf-8-sig", newline="")
-    code = "import sys; sys.modules.update(torch=None, transformers=None); from torch2tfl.cli import main; main()"
-    command = [sys.executable, "-c", code, "run", folder / "app.tflite", folder / "lines.txt", "--json"]
-    result = subprocess.run(command, capture_output=True, check=True, encoding="utf-8")
+    command = [
+        sys.executable,
+        "-Ximporttime",
+        "-m",
+        "torch2tfl",
+        "run",
+        folder / "app.tflite",
+        folder / "lines.txt",
+        "--json",
+    ]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8")
+    assert result.returncode == 0, result.stdout + result.stderr
     wanted = [answer(module, tokenizer(), text, truncation=True, max_length=40) for text in (TEXTS[0], long)]
     assert list(map(scores, json.loads(result.stdout)["results"])) == [named(one.softmax(0)) for one in wanted]
     assert (result.stdout + result.stderr).count("is cut to the 40 tokens") == 1
+    imported = {line.split()[-1] for line in result.stderr.splitlines() if line.startswith("import time")}
+    assert imported & {"torch", "transformers", "tokenizers.models"} == {"tokenizers.models"}
 
 
 @pytest.mark.parametrize(("problem", "finish"), [("multi_label_classification", torch.sigmoid), ("regression", abs)])

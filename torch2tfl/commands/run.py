@@ -1,6 +1,7 @@
 """`torch2tfl run`. It never imports torch."""
 
 import os
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -104,6 +105,8 @@ def _answers(
     call = caller(model, model.session)
     for position, sample in enumerate(samples):
         decoded = task.decode(sample)
+        if notice := task.notice(decoded):
+            print_notice(f"{textwrap.shorten(sample.name, 200, placeholder='...')} {notice}")
         printer = AnswerPrinter(sample.name if len(samples) > 1 else "", verbose)
         answer = task.run(call, decoded) if quiet else task.run(call, decoded, printer.stream)
         shown = _above(answer, min_score, LEAST_SHOWN if min_score is None else min_score)

@@ -147,7 +147,7 @@ def _norm_without_padding(model: Any, mask: Tensor) -> Iterator[None]:
     """The base models of wav2vec2's kind normalise their first layer over time, and no mask reaches there."""
     from torch2tfl.tasks.audio_features import standardized, whole_frames
 
-    config = model.config if input_of(model) else None
+    config: Any = model.config if input_of(model) else None
     if getattr(config, "feat_extract_norm", "") != "group":
         yield
         return

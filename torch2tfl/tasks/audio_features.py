@@ -130,7 +130,8 @@ class Spectrogram(Features):
         super().__init__(extractor.sampling_rate)
         self.window = KALDI_WIDTH + KALDI_HOP * (extractor.max_length - 1)
         self.banks = KaldiBanks(self.rate, extractor.num_mel_bins, np.hanning(KALDI_WIDTH))
-        self.mean, self.spread = (extractor.mean, 2 * extractor.std) if extractor.do_normalize else (0.0, 1.0)
+        self.mean = extractor.mean if extractor.do_normalize else 0.0
+        self.spread = 2 * extractor.std if extractor.do_normalize else 1.0
 
     def extract(self, samples: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         banks, mask = self.banks(samples, mask)

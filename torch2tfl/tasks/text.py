@@ -59,7 +59,8 @@ class TextTask(BaseTask):
         is_pair = self.takes_pairs and text.strip().count("\t") == 1
         parts = text.strip().split("\t") if is_pair else [self.prompt + text]
         most = LONGEST_TOKEN * self.tokens
-        found = self.tokenizer.encode(*((part.lower() if self.lower_case else part)[:most] for part in parts))
+        first, *second = ((part.lower() if self.lower_case else part)[:most] for part in parts)
+        found = self.tokenizer.encode(first, second[0] if second else None)
         rows = found.ids, found.attention_mask, found.type_ids
         inputs = {name: np.array([row], np.int32) for name, row in zip(INPUTS, rows, strict=True)}
         if not inputs["mask"].any():
@@ -147,7 +148,8 @@ class TextInput:
 
 def _check_vocabulary(tokenizer: Tokenizer, model: Any) -> None:
     """transformers makes up a tokenizer of a few special tokens for a folder that has none."""
-    size, modules = tokenizer.get_vocab_size(with_added_tokens=False), getattr(model, "modules", list)()
+    size = tokenizer.get_vocab_size(with_added_tokens=False)
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     rows = max((one.num_embeddings for one in modules if isinstance(one, torch.nn.Embedding)), default=size)
     if size > rows or size <= len(tokenizer.get_added_tokens_decoder()) < rows / 2:
         raise ConversionError(

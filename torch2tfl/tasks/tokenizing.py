@@ -55,7 +55,7 @@ def unlike_mediapipe(tokenizer: Tokenizer, lower_case: bool) -> str:
 def bert_vocabulary(tokenizer: Tokenizer) -> bytes:
     """A token on each line. MediaPipe looks three up by BERT's names, so they get those."""
     first, _, last = tokenizer.encode("a").ids[:3]
-    fixed = {first: "[CLS]", last: "[SEP]", tokenizer.token_to_id(tokenizer.model.unk_token): "[UNK]"}
+    fixed: dict[Any, str] = {first: "[CLS]", last: "[SEP]", tokenizer.token_to_id(tokenizer.model.unk_token): "[UNK]"}
     vocabulary = tokenizer.get_vocab()
     tokens = {at: token for token, at in vocabulary.items() if token not in fixed.values() and "\n" not in token}
     tokens |= fixed
