@@ -107,7 +107,7 @@ def _answers(
         decoded = task.decode(sample)
         if notice := task.notice(decoded):
             print_notice(f"{textwrap.shorten(sample.name, 200, placeholder='...')} {notice}")
-        printer = AnswerPrinter(sample.name if len(samples) > 1 else "", verbose)
+        printer = AnswerPrinter(sample.name if len(samples) > 1 and not quiet else "", verbose)
         answer = task.run(call, decoded) if quiet else task.run(call, decoded, printer.stream)
         shown = _above(answer, min_score, LEAST_SHOWN if min_score is None else min_score)
         if drawings:
