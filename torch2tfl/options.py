@@ -17,6 +17,8 @@ AUTO = "auto"
 # Each is a module in `tasks/`. `auto` takes the first that recognises the model.
 TASKS = (
     "image-classification",
+    "image-segmentation",
+    "image-embedding",
     "text-classification",
     "text-embedding",
     "audio-classification",

@@ -28,9 +28,9 @@ from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
 from torch2tfl.sources.source import Source
-from torch2tfl.sources.task import for_task
+from torch2tfl.sources.task import for_task, with_wrapped_paths
 from torch2tfl.targets import Consequence, Runtime, Target, choose, clients
-from torch2tfl.tasks import records_of, task_in
+from torch2tfl.tasks import PICTURES, records_of, task_in
 from torch2tfl.transforms import run_passes
 from torch2tfl.verification import Background, matched, verify_signatures
 
@@ -101,7 +101,7 @@ def verify(
     source: Source, file: ModelFile, settings: VerifyOptions, calibration: Calibration = None, task: Task | None = None
 ) -> Report:
     if task is None and (recorded := task_in(file.path)):
-        task = recorded.options()
+        task, source = recorded.options(), replace(source, task=recorded)
     if task:
         source, calibration = for_task(source, task, calibration)
     if generates(file) and hasattr(source.model, "generate"):
@@ -146,6 +146,7 @@ class _Run:
         if task := as_task(options.task):
             if options.dynamic_shapes is not None:
                 source = replace(source, dynamic_shapes=options.dynamic_shapes)
+            options = with_wrapped_paths(options, source.model)
             source, calibration = for_task(source, task, options.calibration, options.target)
             options = replace(options, calibration=calibration, dynamic_shapes=None, channels_last=False)
             if (asked := options.quantization) and not asked.integer_only:
@@ -198,6 +199,8 @@ class _Run:
             graphs = floats if self.problems else self._quantized(floats)
         if self.summary and len(graphs) > 1:
             self.summary = replace(self.summary, float_bytes=lowering.weight_bytes(captured))
+        if self.task and self.task.medium is PICTURES:
+            graphs = {key: lowering.with_exact_pixels(one, self.interfaces[key]) for key, one in graphs.items()}
         with self.stage("serialize"):
             records = records_of(self.task, subject.name) if self.task else {}
             file, self.origins = _write(graphs, self.interfaces, target, records=records, files=self.files)

@@ -45,9 +45,12 @@ def convert(out: str, page: str | None, no_verify: bool, as_json: bool, verbose:
         from torch2tfl.commands.loading import loaded
         from torch2tfl.model import file_of
         from torch2tfl.report.page import write_page
+        from torch2tfl.sources.task import hint
 
-        conversion = pipeline.convert(*loaded(arguments, options), progress)
-        outcome = replace(conversion.outcome, file=str(path))
+        source, options = loaded(arguments, options)
+        conversion = pipeline.convert(source, options, progress)
+        hints = [] if options.task or options.language else hint(source)
+        outcome = replace(conversion.outcome, file=str(path), notices=[*conversion.outcome.notices, *hints])
         progress("write", 0, 0)
         if page_file:
             write_page(page_file, arguments.model.location, file_of(conversion.model).path, outcome)

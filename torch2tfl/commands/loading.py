@@ -16,7 +16,8 @@ def loaded(arguments: Arguments, options: Options) -> tuple[Source, Options]:
     source = load_source(arguments)
     if options.language:
         return source, options
-    require_examples(source)
+    if not options.task:  # which may know what the model takes
+        require_examples(source)
     calibration = calibration_for(source, options.calibration) if options.quantize else None
     return source, replace(options, calibration=calibration)
 

@@ -82,10 +82,7 @@ def stored(
     if data is None:
         yield None
         return
-    if hasattr(data, "samples_for"):  # stacked arrays, which only the inputs' shapes can take apart
-        items = data.samples_for(interface)
-    else:
-        items = ((f"sample {number}", item) for number, item in enumerate(_iterator(data), 1))
+    items = placed_samples(data, interface)
     with SampleWriter() as writer:
         for sample in _samples(items, interface):
             writer.add(sample)
@@ -93,6 +90,13 @@ def stored(
         if not writer.starts:
             raise ConversionError("the calibration data is empty, or has less than one batch. Is it a spent generator?")
         yield writer.samples()
+
+
+def placed_samples(data: Any, interface: Interface) -> Iterator[tuple[str, Any]]:
+    """Each with its place, for errors to name."""
+    if hasattr(data, "samples_for"):  # stacked arrays, which only the inputs' shapes can take apart
+        return data.samples_for(interface)
+    return ((f"sample {number}", item) for number, item in enumerate(_iterator(data), 1))
 
 
 def _iterator(data: Any) -> Iterator[Any]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torch2tfl.errors import ConversionError, as_refusal
-from torch2tfl.fileformat.metadata import Axis, Interface
+from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE, Axis, Interface
+from torch2tfl.quantize import per_signature, placed_samples
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES
 from torch2tfl.sources.arrays import StoredArray, arrays_for
 from torch2tfl.sources.source import Source
@@ -35,6 +36,18 @@ def _is_keyed(data: Any, keys: list[str]) -> bool:
 def _refusing(data: Any) -> Iterator[Any]:
     with as_refusal("get_calibration() failed"):
         yield from data
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """Any calibration data for one signature, with each sample changed."""
+
+    data: Any
+    change: Callable[[Any], Any]
+
+    def samples_for(self, interface: Interface) -> Iterator[tuple[str, Any]]:
+        (data,) = per_signature(self.data, [DEFAULT_SIGNATURE]).values()
+        return ((place, self.change(sample)) for place, sample in placed_samples(data, interface))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Source:
     notices: list[str] = field(default_factory=untested_versions)
     get_calibration: Callable[[], Any] | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)  # for the zip at the end of the file. A task has its own.
-    task: BaseTask | None = None  # that the model has been wrapped for
+    task: BaseTask | None = None  # that the model has been wrapped for, or before that, of the file to verify
     precise: Sequence[str] = ()  # as in `tasks.Wrapped`
     location: str = ""  # this and the next two are as in `tasks.Given`
     weights: Any = None

@@ -1,15 +1,19 @@
 """A source wrapped for its task, with calibration data to match."""
 
+import fnmatch
+import itertools
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch2tfl.capture import as_exportable, is_signatures
 from torch2tfl.errors import ConversionError
-from torch2tfl.options import AUTO, Calibration, Task
+from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE
+from torch2tfl.options import AUTO, Calibration, Options, Task
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES
-from torch2tfl.sources.calibration import ArrayFiles
+from torch2tfl.sources.calibration import Adapted, ArrayFiles, FromFunction
 from torch2tfl.sources.source import Source
 from torch2tfl.tasks import BaseTask, Given, TaskSamples, recognised, samples_in, task_for
 
@@ -20,6 +24,8 @@ def for_task(source: Source, options: Task, calibration: Calibration, target: st
     given = _given(source, options, target)
     wrapped = task_for(given).wrap(given)
     calibration, notices = _calibration(wrapped.task, calibration)
+    if wrapped.from_own and calibration is not None and not isinstance(calibration, TaskSamples):
+        calibration = Adapted(calibration, wrapped.from_own)
     notices = [*source.notices, *wrapped.notices, *notices]
     example = wrapped.args, wrapped.kwargs, wrapped.dynamic_shapes
     result = Source(wrapped.model, *example, notices=notices, task=wrapped.task, files=wrapped.task.files)
@@ -28,18 +34,30 @@ def for_task(source: Source, options: Task, calibration: Calibration, target: st
 
 def hint(source: Source) -> list[str]:
     """For a model that is converted without a task."""
-    task = None if is_signatures(source.model) else recognised(_given(source, Task(AUTO), "cpu"))
-    return [f"With --task auto, this becomes a file for {task.name} that an app can use as it is."] if task else []
+    task = recognised(Given(source.model, source.args, source.kwargs, Task(AUTO), location=source.location))
+    return [f"Add --task auto for a file that an app can use as it is, for {task.name}."] if task else []
+
+
+def with_wrapped_paths(options: Options, model: Any) -> Options:
+    """A wrapper has the model's modules under `model.`. Patterns of layers may go by either path."""
+    if not (quantization := options.quantization) or not quantization.layers or not hasattr(model, "named_modules"):
+        return options
+    paths = [path for path, _ in as_exportable(model).named_modules()]  # type: ignore[union-attr]
+    layers = {
+        "model." * bool(glob != "*" and fnmatch.filter(paths, glob)) + glob: mode
+        for glob, mode in quantization.layers.items()
+    }
+    return replace(options, quantize=replace(quantization, layers=layers))
 
 
 def _given(source: Source, options: Task, target: str) -> Given:
     example = source.args, source.kwargs
     given = Given(as_exportable(source.model), *example, options, source.dynamic_shapes, target=target)
-    return replace(given, location=source.location, weights=source.weights, sized=source.sized)
+    return replace(given, location=source.location, weights=source.weights, sized=source.sized, recorded=source.task)
 
 
 def _calibration(task: BaseTask, data: Any) -> tuple[Any, list[str]]:
-    """A path that has no arrays has the task's samples, and so has a list of paths, strings or pictures."""
+    """A path that has no arrays has the task's samples, and so has an iterable of paths, strings or pictures."""
     if isinstance(data, str | os.PathLike):
         data = ArrayFiles(Path(data))
     if isinstance(data, ArrayFiles):
@@ -53,7 +71,13 @@ def _calibration(task: BaseTask, data: Any) -> tuple[Any, list[str]]:
         except ConversionError:
             if not any(file.suffix.lower() in ARRAY_SUFFIXES for file in files):
                 raise
-    if isinstance(data, list | tuple) and data and all(map(_is_sample, data)):
+    if isinstance(data, FromFunction) and isinstance(found := data.by_signature([DEFAULT_SIGNATURE]), Iterator):
+        data = found
+    first = data[:1] if isinstance(data, list | tuple) else []
+    if isinstance(data, Iterator):
+        first = list(itertools.islice(data, 1))
+        data = itertools.chain(first, data)
+    if any(map(_is_sample, first)):
         return TaskSamples.of(task, data), []
     return data, []
 

@@ -16,4 +16,4 @@ from torch2tfl.tasks.answers import Answer, Box, Class
 from torch2tfl.tasks.base import BaseTask, Call, Given, Measure, Wrapped
 from torch2tfl.tasks.record import caller, records_of, task_in
 from torch2tfl.tasks.registry import recognised, task_for
-from torch2tfl.tasks.samples import Sample, TaskSamples, sample_of, samples_in
+from torch2tfl.tasks.samples import PICTURES, Sample, TaskSamples, sample_of, samples_in

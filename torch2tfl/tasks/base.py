@@ -35,6 +35,7 @@ class Given:
     weights: Any = None  # torchvision's record of the weights that it has
     sized: bool = True  # the examples are the user's. Otherwise a task may choose other sizes.
     target: str = "cpu"
+    recorded: "BaseTask | None" = None  # that of the file, when one is verified
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.standard_metadata import ModelMetadata, TensorMetadata
-from torch2tfl.ir.lazy import Tensor
+from torch2tfl.ir.lazy import Tensor, torch
 from torch2tfl.tasks.answers import Answer, ranked, same_top_class
 from torch2tfl.tasks.base import Arrays, Given, Measure, Wrapped
-from torch2tfl.tasks.labels import LABELS_FILE, label_files
+from torch2tfl.tasks.labels import LABELS_FILE, given_labels
 from torch2tfl.tasks.vision import ImageInput, VisionTask
-from torch2tfl.tasks.vision_libraries import family_of, labels_of, library_of, transformers_head
+from torch2tfl.tasks.vision_libraries import family_of, is_timm_embedder, labels_for, library_of, transformers_head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,23 +24,33 @@ class ImageClassification(VisionTask):
     def recognises(cls, given: Given) -> bool:
         model = given.model
         if library_of(model) == "timm":
-            return bool(getattr(model, "num_classes", 0))
+            return not is_timm_embedder(model)
         if family := family_of(model):
             return family not in ("detection", "segmentation", "video", "optical_flow")
         return transformers_head(model).startswith("ImageClassification")
 
     @classmethod
     def wrap(cls, given: Given) -> Wrapped:
-        from torch2tfl.tasks.wrapping import main_output
+        from torch2tfl.tasks.wrapping import are_probabilities, main_output
+
+        def scores(result: Any) -> Tensor:
+            return main_output(result, "logits")
 
         image = ImageInput(given)
-        example = main_output(image.tried(), "logits")
-        if example.squeeze().ndim > 1 or not example.is_floating_point():
-            raise ConversionError(f"a classifier gives [1, classes] scores, but the model gives {list(example.shape)}")
-        files, notices = label_files(given.options, example.numel(), labels_of(given))
+        example, is_final = are_probabilities(lambda: torch.atleast_1d(scores(image.tried()).squeeze()), axis=0)
+        if example.ndim > 1 or not example.is_floating_point():
+            shape = list(scores(image.tried()).shape)
+            raise ConversionError(f"a classifier gives [1, classes] scores, but the model gives {shape}")
+        problem = getattr(getattr(given.model, "config", None), "problem_type", None)
+        is_final |= problem == "regression"
+        are_exclusive = example.numel() > 1 and problem != "multi_label_classification"
+        is_binary = example.numel() == 1 and len(given_labels(given.options) or ()) == 2
+        files, notices = labels_for(given, example.numel() + is_binary)
 
         def finish(result: Any) -> dict[str, Tensor]:
-            return {"probabilities": main_output(result, "logits").reshape(1, -1).float().softmax(-1)}
+            x = scores(result).reshape(1, -1).float()
+            x = x if is_final else x.softmax(-1) if are_exclusive else x.sigmoid()
+            return {"probabilities": torch.cat([1 - x, x], -1) if is_binary else x}
 
         return image.wrapped(cls(files=files, **image.fields()), finish, notices)
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 MOST_PIXELS = 120_000_000
+RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")  # Pillow hands some others to other programs
 
 
@@ -57,7 +58,8 @@ def _plain(picture: Picture) -> Picture:
     from PIL import Image, ImageOps
 
     picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip
+    is_deep = picture.mode.startswith("I;16") or (picture.mode == "I" and np.asarray(picture).max() > 255)
+    if is_deep:  # `convert` would clip its 16 bits
         picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
     elif picture.mode == "F" and np.asarray(picture).max() <= 1:
         picture = picture.point(lambda value: value * 255 + 0.5)

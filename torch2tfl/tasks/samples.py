@@ -22,8 +22,9 @@ class Medium:
     prompted: bool = False
 
 
-PICTURES = Medium("picture", (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".avif"))
-PICTURES = replace(PICTURES, suffixes=(*PICTURES.suffixes, ".ppm", ".pgm"))
+PICTURES = Medium(
+    "picture", (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
+)
 RECORDINGS = Medium("recording", (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf"))
 TEXT = Medium("text")
 
@@ -44,7 +45,7 @@ def samples_in(path: Path, medium: Medium) -> tuple[list[Sample], list[str]]:
         found = sorted(Path(folder, name) for folder, _, names in _walk(path) for name in names)
         suffixes = medium.suffixes or (".txt",)
         files = [one for one in found if one.suffix.lower() in suffixes and not _is_hidden(one.relative_to(path))]
-        others = sorted(set(found) - set(files))
+        others = sorted(set(found) - set(files), key=lambda one: (_is_hidden(one.relative_to(path)), one))
     if medium.suffixes:
         samples = [Sample(str(file), file) for file in files]
     else:

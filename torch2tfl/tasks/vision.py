@@ -11,9 +11,9 @@ from torch2tfl.fileformat.standard_metadata import Image, TensorMetadata
 from torch2tfl.ir.lazy import Tensor, torch
 from torch2tfl.options import Task
 from torch2tfl.tasks.base import Arrays, BaseTask, Given, Wrapped
-from torch2tfl.tasks.pictures import pixels_of, read_picture
+from torch2tfl.tasks.pictures import MOST_PIXELS, RESAMPLING, pixels_of, read_picture
 from torch2tfl.tasks.samples import PICTURES, Sample
-from torch2tfl.tasks.vision_libraries import Preprocessing, preprocessing_of
+from torch2tfl.tasks.vision_libraries import Preprocessing, preprocessing_of, usual_shape
 
 if TYPE_CHECKING:
     from torch2tfl.tasks.pictures import Picture
@@ -31,6 +31,13 @@ class VisionTask(BaseTask):
     std: tuple[float, ...]
     crop: float | None = None
     resample: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        """For a record that is damaged."""
+        height, width, channels = self.shape
+        is_size = all(isinstance(side, int) and side > 0 for side in self.shape) and height * width <= MOST_PIXELS
+        if not (is_size and channels in (1, 3) and 0 < (self.crop or 1) <= 1 and self.resample in RESAMPLING):
+            raise ValueError("no picture can be prepared in this way")
 
     def decode(self, sample: Sample) -> Picture:
         return read_picture(sample)
@@ -56,12 +63,18 @@ class ImageInput:
         self.given, self.notices = given, []
         example = given.args, dict(given.kwargs)
         example = example if any(example) else getattr(given.model, "example_inputs", None) or example
+        is_known = isinstance(given.recorded, VisionTask) and not (given.sized and any(example))
+        if not any(example) and (shape := (1, 1, 1) if is_known else usual_shape(given.model)):
+            dtypes = (x.dtype for x in given.model.parameters() if x.is_floating_point())
+            example = (torch.zeros(1, *shape, dtype=next(dtypes, None)),), {}
         self._leaves, self._spec = pytrees.flatten(example)
         self._at, self._like = _the_image(self._leaves)
         channels, height, width = self._like.shape[-3:]
-        self.shape = height, width, channels
+        self.shape = getattr(given.recorded, "shape") if is_known else (height, width, channels)  # noqa: B009
+        height, width, channels = self.shape
+        self.entry: Callable[[Any], Callable[..., Any]] = lambda model: model  # what of the model is called
         if given.dynamic_shapes is not None:
-            raise ConversionError("a file for a task takes one picture of a fixed size: give numbers for all sizes")
+            self.notices.append(f"A file for a task has no dynamic sizes. It takes one picture of {width} by {height}.")
         options, found = given.options, own or preprocessing_of(given)
         if found is None and options.mean is None and options.std is None:
             self.notices.append(
@@ -84,7 +97,7 @@ class ImageInput:
         from torch2tfl.pytorch import pytrees
 
         x = image.flip(-1) if self.preprocessing.bgr else image
-        x = (x - 255 * torch.tensor(self.mean)) / (255 * torch.tensor(self.std))
+        x = (x - 255 * torch.tensor(self.mean)) * (1 / (255 * torch.tensor(self.std)))
         x = x.permute(0, 3, 1, 2).contiguous().to(self._like.dtype)
         leaves = [*self._leaves[: self._at], x if self._like.ndim == 4 else x[0], *self._leaves[self._at + 1 :]]
         args, kwargs = pytrees.unflatten(leaves, self._spec)
@@ -92,26 +105,42 @@ class ImageInput:
 
     def tried(self) -> Any:
         """What the model returns for the example."""
-        from torch2tfl.tasks.wrapping import module_of, tried
+        from torch2tfl.tasks.wrapping import tried, wrapper
 
-        module = module_of(self.given)
-        return self.call(lambda *args, **kwargs: tried(module, *args, **kwargs), self.example())
+        return tried(
+            wrapper(self.given, lambda outer, image: self.call(self.entry(outer.model), image)), self.example()
+        )
 
     def wrapped(self, task: VisionTask, finish: Callable[[Any], dict[str, Tensor]], notices: Sequence[str]) -> Wrapped:
         """`finish` turns what the model returns into the file's outputs."""
         from torch2tfl.tasks.wrapping import wrapper
 
         def forward(outer: Any, image: Tensor) -> dict[str, Tensor]:
-            return finish(self.call(outer.model, image))
+            return finish(self.call(self.entry(outer.model), image))
 
-        return Wrapped(task, wrapper(self.given, forward), (self.example(),), notices=[*self.notices, *notices])
+        notices = [*self.notices, *notices]
+        return Wrapped(task, wrapper(self.given, forward), (self.example(),), notices=notices, from_own=self.from_own)
+
+    def from_own(self, sample: Any) -> Any:
+        """The pixels behind a normalised NCHW image, of a sample that may hold other things too."""
+        from torch2tfl.pytorch import pytrees
+
+        height, width, channels = self.shape
+        for leaf in pytrees.flatten(sample)[0]:
+            is_image = tuple(getattr(leaf, "shape", ()))[-3:] == (channels, height, width) != self.shape
+            if is_image and (x := torch.as_tensor(leaf).detach().cpu()).is_floating_point():
+                x = 255 * (x.float().movedim(-3, -1) * torch.tensor(self.std) + torch.tensor(self.mean))
+                return x.flip(-1) if self.preprocessing.bgr else x
+        return sample
 
 
 def _the_image(leaves: list[Any]) -> tuple[int, Tensor]:
     tensors = {at: x for at, x in enumerate(leaves) if isinstance(x, torch.Tensor)}
     images = [(at, x) for at, x in tensors.items() if x.is_floating_point() and x.ndim in (3, 4)]
+    if not tensors:
+        raise ConversionError("no example input. Give the picture's size, as in --input 1,3,224,224.")
     if len(images) != 1 or images[0][1].shape[-3] not in (1, 3):
-        shapes = ", ".join(str(list(x.shape)) for x in tensors.values()) or "none"
+        shapes = ", ".join(str(list(x.shape)) for x in tensors.values())
         raise ConversionError(
             "this task is for a model that takes one float image of [batch, channels, height, width], with 1 or 3 "
             f"channels. Its example inputs are: {shapes}."

@@ -1,15 +1,16 @@
 """What timm, torchvision and transformers say of a vision model: how its pictures are prepared, and its labels."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch2tfl.errors import require
 from torch2tfl.tasks.base import Given
-from torch2tfl.tasks.labels import transformers_labels
+from torch2tfl.tasks.labels import label_files, transformers_labels
+from torch2tfl.tasks.pictures import RESAMPLING
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,17 @@ def family_of(model: Any) -> str:
 def transformers_head(model: Any) -> str:
     """What follows "For" in its class, such as "ImageClassification". Empty for a bare or a foreign model."""
     names = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
-    return next(names, "").rpartition("For")[2] if "For" in type(model).__name__ else ""
+    head = re.fullmatch(r".*For([A-Z].*)", next(names, ""))
+    return head[1] if head else ""
+
+
+def is_timm_embedder(model: Any) -> bool:
+    """One without a head; or CLIP's image tower, whose projection timm keeps in the classifier's place."""
+    if library_of(model) != "timm":
+        return False
+    config, count = model.pretrained_cfg, getattr(model, "num_classes", 0)
+    is_clip = "clip" in f"{config.get('architecture')}{config.get('tag')}" and count == config.get("num_classes")
+    return not count or (is_clip and not _timm_labels(model))
 
 
 def preprocessing_of(given: Given) -> Preprocessing | None:
@@ -57,7 +68,21 @@ def preprocessing_of(given: Given) -> Preprocessing | None:
         preset = given.weights.transforms()
         crop = min(1.0, preset.crop_size[0] / preset.resize_size[0]) if hasattr(preset, "crop_size") else None
         return Preprocessing(preset.mean, preset.std, crop, preset.interpolation.value)
-    return Preprocessing(IMAGENET_MEAN, IMAGENET_STD) if family_of(model) else None
+    crop = None if family_of(model) == "segmentation" else 224 / 256
+    return Preprocessing(IMAGENET_MEAN, IMAGENET_STD, crop) if family_of(model) else None
+
+
+def usual_shape(model: Any) -> tuple[int, int, int] | None:
+    """Channels, height and width, for a model that came without an example."""
+    if library_of(model) == "timm":
+        channels, *size = model.pretrained_cfg.get("input_size", (3, 224, 224))
+        height, width = getattr(getattr(model, "patch_embed", None), "img_size", None) or size
+        return getattr(model, "in_chans", channels), height, width
+    config = getattr(model, "config", None) if library_of(model) == "transformers" else model
+    size = getattr(config, "image_size", None) or 224
+    if not (library_of(model) and isinstance(size, int)):
+        return None
+    return getattr(config, "num_channels", 3), size, size
 
 
 def labels_of(given: Given) -> Sequence[str] | None:
@@ -69,10 +94,23 @@ def labels_of(given: Given) -> Sequence[str] | None:
     )
 
 
+def labels_for(given: Given, count: int) -> tuple[dict[str, bytes], list[str]]:
+    """As `label_files`, with the library's labels. A torchvision model does not know which weights it has."""
+    family = family_of(given.model)
+    if not family or given.weights is not None or given.options.labels is not None:
+        return label_files(given.options, count, labels_of(given))
+    models, is_segmenter = require("torchvision").models, family == "segmentation"
+    usual = (models.segmentation.FCN_ResNet50_Weights if is_segmenter else models.ResNet18_Weights).DEFAULT
+    files, notices = label_files(given.options, count, usual.meta["categories"])
+    source = "Pascal VOC" if is_segmenter else "ImageNet"
+    return files, notices or [f"The labels are those of {source}. If the model has other classes, give --labels."]
+
+
 def _from_timm(config: dict[str, Any]) -> Preprocessing:
     crop = min(1.0, config.get("crop_pct") or 0.875) if config.get("crop_mode", "center") == "center" else None
     mean, std = config.get("mean", IMAGENET_MEAN), config.get("std", IMAGENET_STD)
-    return Preprocessing(mean, std, crop, config.get("interpolation", "bicubic"))
+    resample = config.get("interpolation")
+    return Preprocessing(mean, std, crop, resample if resample in RESAMPLING else "bicubic")
 
 
 def _timm_labels(model: Any) -> Sequence[str] | None:
@@ -80,7 +118,7 @@ def _timm_labels(model: Any) -> Sequence[str] | None:
     if names := config.get("label_names"):
         descriptions = config.get("label_descriptions") or {}
         return [descriptions.get(name, name) for name in names]
-    if not (subset := data.infer_imagenet_subset(model)):
+    if not getattr(model, "num_classes", 0) or not (subset := data.infer_imagenet_subset(model)):
         return None
     info = data.ImageNetInfo(subset)
     return [info.index_to_description(index) for index in range(info.num_classes())]
@@ -116,5 +154,5 @@ def _from_processor(processor: Any) -> Preprocessing:
     elif setting("crop_pct") and (size.get("shortest_edge") or 0) < 384:
         share = setting("crop_pct")
     resample = setting("resample", 2)
-    resample = _RESAMPLING[resample] if isinstance(resample, int) else resample.value
+    resample = RESAMPLING[resample] if isinstance(resample, int) else resample.value
     return Preprocessing(mean, std, share, resample, bool(setting("do_flip_channel_order")))

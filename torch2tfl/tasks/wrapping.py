@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from torch2tfl.capture import as_exportable, name_of, rejection
 from torch2tfl.errors import ConversionError
@@ -47,3 +48,27 @@ def main_output(result: Any, *names: str) -> Tensor:
         if isinstance(leaf, Tensor):
             return leaf
     raise ConversionError(f"the model returns no tensor, but {type(result).__name__}")
+
+
+def are_probabilities(run: Callable[[], Tensor], axis: int) -> tuple[Tensor, bool]:
+    """The scores that `run` gives, and whether the model has put them through a softmax or a sigmoid already."""
+    with _LastStep() as last:
+        scores = run()
+    if scores.ndim <= axis or not scores.is_floating_point() or not ((scores >= 0) & (scores <= 1)).all():
+        return scores, False
+    sum_to_one = scores.shape[axis] > 1 and bool(((scores.float().sum(axis) - 1).abs() < 1e-4).all())
+    return scores, sum_to_one or last.is_squashing
+
+
+class _LastStep(TorchFunctionMode):
+    """Whether a softmax or a sigmoid has come after the last layer. A product shows that it was only a gate."""
+
+    is_squashing = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0].strip("_")
+        if name.endswith(("sigmoid", "expit")) or name == "softmax":
+            self.is_squashing = "log" not in name
+        elif name.startswith(("conv", "linear", "matmul", "addmm", "mm", "bmm", "einsum", "mul")):
+            self.is_squashing = False
+        return func(*args, **kwargs or {})
