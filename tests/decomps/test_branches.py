@@ -97,6 +97,12 @@ def twin_is_written_in_the_other_way(x):
     return branch(x[0, 1] > 0, lambda: [z.relu_()], lambda: [y + z])
 
 
+def result_is_stored_in_its_twin(x):
+    y = x - 1
+    (z,) = branch(x[0, 0] > 0, lambda: [y * 2], lambda: [y])
+    return [y.copy_(z), z]
+
+
 def swapped_results_share_nothing(x):
     a, b = x + 1, x * 3
     c, d = branch(x[0, 0] > 0, lambda: [a, b], lambda: [b, a])
@@ -148,6 +154,7 @@ def reshapes_in_place(x):
         does_nothing,
         twin_is_not_read_again,
         twin_is_written_in_the_other_way,
+        result_is_stored_in_its_twin,
         swapped_results_share_nothing,
         same_tensor_in_both_ways,
         constant_condition,
@@ -176,6 +183,12 @@ def source_is_written(x):
     return [z]
 
 
+def view_is_stored_in_its_twin(x):
+    y = x[:, :3] + 1
+    (z,) = branch(x[0, 0] > 0, lambda: [y * 2], lambda: [y.t()])
+    return [y.copy_(z.clone()), z]
+
+
 def results_share_memory(x):
     def inner():
         y = x + 1
@@ -196,6 +209,7 @@ def reads_what_was_reshaped(x):
     [
         (result_is_written, "share memory"),
         (source_is_written, "share memory"),
+        (view_is_stored_in_its_twin, "share memory"),
         (results_share_memory, "share memory"),
         (reads_what_was_reshaped, "shape was changed in place"),
         (lambda x: branch(x[0, 0] > 0, lambda: [x], lambda: [x[0]]), "float32 of rank 2, and the other float32 of"),

@@ -54,7 +54,8 @@ class Memory:
 
     writes: int = 0
     read_only: bool = False  # eager PyTorch shares it with a tensor that is not linked to it here
-    twins: tuple["Cell", ...] = ()  # the bases that it may be, depending on the ways that branches have taken
+    # The bases that share it after some ways of a branch only, each with whether it then is the very same tensor.
+    twins: dict["Cell", bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,9 @@ class Cell:
         self.memory.writes += 1
         for cell, value in changes:
             cell._hold(value)
-        for twin in self.memory.twins:
-            twin.replace(Unknown(twin.value, _TWIN))
+        for twin, identical in self.memory.twins.items():
+            if not (identical and twin.value is changes[-1][1]):  # copying a tensor onto itself changes nothing
+                twin.replace(Unknown(twin.value, _TWIN))
 
     def replace(self, value: Value) -> None:
         """New contents for a base, with no effect on its twins."""

@@ -1,5 +1,6 @@
 """Tracing the ways of a branch apart from each other, and joining what they return and what they write."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -123,22 +124,21 @@ class _Joined:
 
 def _link_twins(results: dict[Cell, tuple[Cell, Cell]], journals: tuple[Journal, Journal]) -> None:
     """A result is a new tensor here. In PyTorch it shares memory with whatever its way's result did."""
-    twins: dict[Cell, dict[Cell, None]] = {result: {} for result in results}
     for side, journal in enumerate(journals):
-        by_base: dict[Cell, list[Cell]] = {}
+        by_base: dict[Cell, dict[Cell, bool]] = {}  # its results, and whether each is all of it, as it is
         for result, sources in results.items():
-            by_base.setdefault(sources[side].base, []).append(result)
+            by_base.setdefault(sources[side].base, {})[result] = not sources[side].view
             result.memory.read_only |= sources[side].memory.read_only
-        for base, some in by_base.items():
-            for shared in (base, *base.memory.twins):
-                outside = [shared] * (shared.home is not journal)
-                for result in some:
-                    twins[result].update(dict.fromkeys([*outside, *by_base.get(shared, ())]))
-    for result, others in twins.items():
-        result.memory.twins = tuple(other for other in others if other is not result)
-        for other in others:
-            if other not in results:
-                other.memory.twins += (result,)
+        for base, own in by_base.items():
+            for shared, identical in {base: True, **base.memory.twins}.items():
+                others = by_base.get(shared, {}) | ({} if shared.home is journal else {shared: True})
+                for one, other in itertools.product(own, others):
+                    _link(one, other, identical and own[one] and others[other])
+
+
+def _link(a: Cell, b: Cell, identical: bool) -> None:
+    if a is not b:
+        a.memory.twins[b] = b.memory.twins[a] = identical and a.memory.twins.get(b, True)
 
 
 def _key(pair: Pair) -> tuple[Hashable, Hashable]:
