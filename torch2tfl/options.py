@@ -162,8 +162,8 @@ class Task:
 
     `labels` are the names of its classes, or the path of a file with one on each line. `mean` and `std` are of pixels
     from 0 to 1: one number, or one for each channel. `processor` is transformers' tokenizer, image processor or feature
-    extractor, for a model that was not loaded beside one. A tokenizer or feature extractor may be given by its hub name
-    or folder. `sample_rate` is for an audio model that has none.
+    extractor, for a model that was not loaded beside one. It may be given by its hub name or folder.
+    `sample_rate` is for an audio model that has none.
     """
 
     name: str

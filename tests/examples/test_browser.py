@@ -12,7 +12,8 @@ from PIL import Image
 from torch import nn
 
 import torch2tfl
-from support.converting import Function, assert_same, snr
+from support.converting import Function, snr
+from support.pictures import classifier, converted, normalised, picture
 from support.runtimes import ROOT, browser_page, installed
 
 EXAMPLE = ROOT / "examples" / "browser"
@@ -67,6 +68,11 @@ def choose(page, content):
     page.get_by_label("Image").set_input_files({"name": "image.png", "mimeType": "image/png", "buffer": content})
 
 
+def listed(page):
+    rows = (text.rpartition(": ") for text in page.get_by_role("listitem").all_inner_texts())
+    return {label: float(score) for label, _, score in rows}
+
+
 @pytest.mark.parametrize("accelerator", ["wasm", "webgpu"])
 def test_the_page_scores_an_image(site, cnn, accelerator):
     ramp = torch.linspace(0, 1, 64)
@@ -80,12 +86,24 @@ def test_the_page_scores_an_image(site, cnn, accelerator):
         assert opened(page, f"{site[1]}?accelerator={accelerator}").startswith(f"Ready, on {accelerator}")
         choose(page, png.getvalue())
         page.get_by_text(f"Class {int(want.argmax())} scores highest").wait_for()
-        got = torch.tensor([float(text) for text in page.get_by_role("listitem").all_inner_texts()])
-        assert_same([got], [want])
+        best = {f"Class {number}": score for score, number in zip(*(x.tolist() for x in want.topk(5)), strict=True)}
+        assert listed(page) == pytest.approx(best, abs=2e-4)
         choose(page, b"no image")
         page.get_by_text("Failed: ").wait_for()
         assert not page.get_by_role("listitem").count()
     assert all(url.startswith(site[1]) for url in requests)
+
+
+def test_the_page_shows_the_files_own_labels(site):
+    module, labels = classifier(), ["<b>sky</b>", "rush hour", "crème"]
+    content, want = bytes(converted(module, labels=labels)), module(normalised(picture()))[0].softmax(0)
+    Image.fromarray(picture()).save(png := io.BytesIO(), "PNG")
+    with browser_page() as page:
+        page.route("**/model.tflite", lambda route: route.fulfill(body=content))
+        opened(page, site[1])
+        choose(page, png.getvalue())
+        page.get_by_text(f"{labels[want.argmax()]} scores highest").wait_for()
+        assert listed(page) == pytest.approx(dict(zip(labels, want.tolist(), strict=True)), abs=2e-4)
 
 
 class Total(nn.Module):

@@ -1,6 +1,8 @@
 """Classifiers, segmenters and embedders of one's own: in our `run`, in MediaPipe, and in every mode and target."""
 
 import io
+import re
+import subprocess
 import sys
 import zipfile
 
@@ -15,6 +17,7 @@ import torch2tfl
 from support import fork_server
 from support.mediapipe_tasks import answers
 from support.pictures import EXAMPLE, LABELS, classifier, converted, net, normalised, picture, scores, segmenter
+from support.runtimes import ROOT, program
 from torch2tfl import ConversionError, Quantization, Task
 from torch2tfl.serialize import buffers
 
@@ -90,6 +93,16 @@ def test_a_feature_map_is_pooled_with_a_notice():
     with pytest.warns(UserWarning, match="their mean"):
         model = converted(module, "image-embedding", None)
     assert_close(torch.tensor(model.run(picture())["embedding"]), module(normalised(picture()))[0].mean((1, 2)))
+
+
+def test_the_guides_lines_for_mediapipe(tmp_path):
+    lines = re.search(r"```python\n(import mediapipe.*?)```", (ROOT / "docs" / "tasks.md").read_text("utf-8"), re.S)[1]
+    model = converted(classifier(), labels=["a", "b", "c"])
+    model.save(tmp_path / "app.tflite")
+    Image.fromarray(picture()).save(tmp_path / "cat.png")
+    result = subprocess.run([program("mediapipe"), "-c", lines], cwd=tmp_path, capture_output=True, check=True)
+    label, score = result.stdout.decode().split()
+    assert model.run(picture())["classes"][0] == {"label": label, "score": pytest.approx(float(score), abs=1e-4)}
 
 
 def test_a_grey_model():

@@ -69,7 +69,7 @@ task_options = _options(
     option("--labels", type=FILE, help="The names of the classes, one on each line."),
     option("--mean", metavar="R,G,B", help="What the model subtracts from pixels that run from 0 to 1."),
     option("--std", metavar="R,G,B", help="What it then divides them by."),
-    option("--processor", metavar="NAME", help="The hub name or folder of its tokenizer or feature extractor."),
+    option("--processor", metavar="NAME", help="The hub name or folder of its tokenizer or other processor."),
     option("--sample-rate", type=int, metavar="HZ", help="Of the samples that an audio model of your own takes."),
 )
 verify_options = _options(

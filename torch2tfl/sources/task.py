@@ -11,14 +11,14 @@ from typing import Any
 from torch2tfl.capture import as_exportable, is_signatures
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE
-from torch2tfl.options import AUTO, Calibration, Options, Task
+from torch2tfl.options import AUTO, Options, Task
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES
 from torch2tfl.sources.calibration import Adapted, ArrayFiles, FromFunction
 from torch2tfl.sources.source import Source
 from torch2tfl.tasks import BaseTask, Given, TaskSamples, recognised, samples_in, task_for
 
 
-def for_task(source: Source, options: Task, calibration: Calibration, target: str = "cpu") -> tuple[Source, Any]:
+def for_task(source: Source, options: Task, calibration: Any, target: str = "cpu") -> tuple[Source, Any]:
     if is_signatures(source.model):
         raise ConversionError("a task applies to one module or program, not to several signatures")
     given = _given(source, options, target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.standard_metadata import Image, TensorMetadata
@@ -24,7 +24,7 @@ class VisionTask(BaseTask):
     """Its input is called `image`."""
 
     medium = PICTURES
-    settings = ("labels", "mean", "std", "processor")
+    settings: ClassVar[tuple[str, ...]] = ("labels", "mean", "std", "processor")
 
     shape: tuple[int, int, int]  # height, width and channels
     mean: tuple[float, ...]

@@ -1,11 +1,12 @@
 """What timm, torchvision and transformers say of a vision model: how its pictures are prepared, and its labels."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch2tfl.errors import require
+from torch2tfl.errors import ConversionError, as_refusal, require
 from torch2tfl.tasks.base import Given
 from torch2tfl.tasks.labels import label_files, transformers_labels
 from torch2tfl.tasks.pictures import RESAMPLING
@@ -56,7 +57,10 @@ def is_timm_embedder(model: Any) -> bool:
 
 def preprocessing_of(given: Given) -> Preprocessing | None:
     model, library = given.model, library_of(given.model)
-    if (processor := given.options.processor) is not None:
+    if isinstance(processor := given.options.processor, str | os.PathLike):
+        with as_refusal(f"cannot load the image processor of {processor}"):
+            processor = _image_processor(os.fspath(processor).removeprefix("hf:"))
+    if processor is not None:
         return _from_processor(getattr(processor, "image_processor", processor))
     if library == "timm":
         return _from_timm(model.pretrained_cfg)
@@ -125,18 +129,24 @@ def _timm_labels(model: Any) -> Sequence[str] | None:
 
 
 def _from_transformers(given: Given) -> Preprocessing | None:
-    transformers = require("transformers")
     if not (location := given.location or given.model.name_or_path):
         return None
     try:
-        return _from_processor(transformers.AutoImageProcessor.from_pretrained(location, trust_remote_code=False))
+        return _from_processor(_image_processor(location))
     except (OSError, ValueError):
         return None
+
+
+def _image_processor(location: str) -> Any:
+    return require("transformers").AutoImageProcessor.from_pretrained(location, trust_remote_code=False)
 
 
 def _from_processor(processor: Any) -> Preprocessing:
     if hasattr(processor, "data_config"):
         return _from_timm(processor.data_config)
+
+    if not hasattr(processor, "do_resize"):
+        raise ConversionError(f"the processor must be transformers' image processor, not {type(processor).__name__}")
 
     def setting(name: str, default: Any = None) -> Any:
         return default if (value := getattr(processor, name, None)) is None else value
