@@ -265,26 +265,31 @@ def test_a_trial_with_many_flips_is_left_out_unless_most_have_them():
 
 
 class Deep(nn.Module):
-    """With `plain`, eager PyTorch shows each step of the way, as it does for any `if`."""
-
     def __init__(self):
         super().__init__()
-        self.rest, self.plain = nn.Sequential(*(x for _ in range(4) for x in (nn.Linear(16, 16), nn.Tanh()))), False
+        torch.manual_seed(0)
+        self.rest = nn.Sequential(*(x for _ in range(4) for x in (nn.Linear(16, 16), nn.Tanh())))
 
     def forward(self, x):
-        if self.plain:
-            return self.rest(x) if x.max() > 10 else -x
-        return either(x.max() > 10, x, self.rest, torch.neg)
+        if x.max() < 10:
+            return -x
+        if x.tanh().max() > 2:
+            return x
+        return self.rest(x)
 
 
 def test_a_fault_is_located_within_its_way():
-    torch.manual_seed(0)
     module = Deep()
     file = file_of(module, X)
-    module.plain = True
     module.rest[4].weight.data *= 1.1
     report = torch2tfl.verify(module, file, X)
-    assert not report and "rest.4" in [place.module for place in report.divergence.places]
+    assert not report and [place.module for place in report.divergence.places] == ["rest.4"]
+
+
+def test_a_plain_if_is_named_by_its_line():
+    report = converted(Deep(), X)
+    (way,) = report.ways.missed
+    assert report and counts(report) == (3, 4) and (way.condition, way.code) == (True, "if x.tanh().max() > 2:")
 
 
 def test_the_commands_and_the_page_tell_the_ways():
