@@ -129,7 +129,7 @@ def test_a_bad_output_is_refused_before_the_model_runs(out, message):
         ("raise ValueError('[bold]\\x1b[2J')", "ValueError: [bold]\\x1b[2J"),
         ("raise KeyboardInterrupt", "interrupted"),
         ("def get_model(): return Net(), (torch.ones(2, 5),)", "net.py:"),
-        (EXAMPLE + "\nNet.forward = lambda self, x: x if x.sum() > 0 else -x", "torch.cond"),
+        (EXAMPLE + "\nNet.forward = lambda self, x: x if x.sum() > 0 else None", "results of different kinds"),
     ],
 )
 def test_a_failure_leaves_the_old_output(code, message):

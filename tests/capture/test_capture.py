@@ -133,15 +133,15 @@ def test_saved_program_keeps_its_names():
     assert (names(interface.inputs), names(interface.outputs)) == (["image", "gain"], ["scaled"])
 
 
-def test_branch_on_a_value_names_the_line_and_prints_nothing(capfd):
+def test_a_decision_that_cannot_be_followed_names_the_line_and_prints_nothing(capfd):
     def gate(x):
-        return x if x.sum() > 0 else -x
+        return x if x.sum() > 0 else None
 
     error = refusal(nn.Sequential(collections.OrderedDict(head=Apply(gate))), X)
     (problem,) = error.problems
     assert (problem.module, problem.line) == ("head", gate.__code__.co_firstlineno + 1)
     assert problem.file.endswith("test_capture.py") and "x.sum() > 0" in problem.code
-    assert "torch.cond" in str(error)
+    assert "as many tensors on both ways" in str(error)
     assert capfd.readouterr().err == ""
 
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch2tfl
 from support.converting import Apply, assert_same, lively, runner
-from torch2tfl.pytorch.torchscript import operators, translated_functions
+from torch2tfl.pytorch.torchscript import operators
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*torch.jit"),
@@ -282,8 +282,7 @@ def test_a_scripted_function():
         return x.view(x.size(0) * parts, -1).sigmoid()
 
     module = Apply(folded)
-    with translated_functions():
-        content = bytes(torch2tfl.convert(module, torch.randn(2, 4), dynamic_shapes=[{0: Dim("n")}]))
+    content = bytes(torch2tfl.convert(module, torch.randn(2, 4), dynamic_shapes=[{0: Dim("n")}]))
     assert_same(runner(content)(x := torch.randn(5, 4)), [module(x)])
 
 

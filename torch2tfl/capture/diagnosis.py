@@ -41,16 +41,12 @@ def on_checks(places: Sequence[Problem]) -> list[str]:
 
 def export_failure(error: Exception, module: torch.nn.Module, name: str) -> ConversionError:
     place, message = _place(error, module), str(error)
-    locals_ = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
-    if any(type(value) is torch.nn.utils.rnn.PackedSequence for value in locals_):
-        hint = "Run the layer on the padded batch, and mask its outputs or pick each sequence's last step."
-        return refusal(f"{name} uses a packed sequence, which torch.export cannot capture", place, hint)
     if isinstance(error, Undecidable):
         return refusal(f"{name} {error.reason}", error.place, error.hint)
     if depends_on_values(error):
         return refusal(f"{name} reads a tensor's value in a way that cannot be followed", place, _VALUE_HINT)
     if unknown := re.search(r"Found <class '(?:.*\.)?(\w+)'> in output", message):
-        hint = "Return tensors, in tuples, lists or dicts, or register the class: torch.export.register_dataclass."
+        hint = "Return tensors, in tuples, lists, dicts or dataclasses."
         if "Cache" in unknown[1]:
             hint = "Pass use_cache=False, or set it in the model's config, so that it returns only tensors."
         return refusal(f"{name} returns a value of type {unknown[1]}, which a file cannot hold", place, hint)

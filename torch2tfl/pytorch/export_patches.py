@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch2tfl.pytorch.claimed_functions import claimed_functions
 from torch2tfl.pytorch.packed_sequences import unchecked_packed_arguments
+from torch2tfl.pytorch.torchscript import translated_functions
 
 aten = torch.ops.aten
 
@@ -26,6 +27,7 @@ def export_patches() -> Iterator[None]:
             stack.enter_context(mock.patch.dict(operator.py_kernels, dict.fromkeys(keys, rule)))
             operator._dispatch_cache.clear()
         stack.enter_context(claimed_functions())
+        stack.enter_context(translated_functions())
         stack.enter_context(unchecked_packed_arguments())
         # Its planner for einsum reads every size as a number. We plan the products ourselves.
         stack.enter_context(mock.patch.object(torch.backends.opt_einsum, "is_available", lambda: False))

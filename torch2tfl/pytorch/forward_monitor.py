@@ -86,12 +86,13 @@ class _Monitor(TorchFunctionMode):
         self.changes = Changes([], [])
         self.errors: list[Exception] = []
         self._rebound = self.changes.rebound
+        self._before: Any = None  # the same for every call, since each way starts from it
         self._calling = False
 
     def call(self, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._calling:  # a module may call itself
             return call(*args, **kwargs)
-        self._before = Snapshot(module, Owner.USER)
+        self._before = self._before or Snapshot(module, Owner.USER)
         buffers = (((one, name), x) for one in module.modules() for name, x in one._buffers.items())
         self._buffers = {place: x for place, x in buffers if x is not None}
         self._calling = True

@@ -85,6 +85,15 @@ class Entries(Slots):
     def read(self) -> dict[Any, Any]:
         return dict(self._base.items(self.thing)) if self.thing else {}
 
+    def holds(self, contents: dict[Any, Any]) -> bool:
+        if (
+            type(self.thing) is dict
+            and len(self.thing) == len(contents)
+            and all(map(operator.is_, self.thing, contents))
+        ):
+            return all(map(operator.is_, self.thing.values(), contents.values()))
+        return super().holds(contents)
+
     def write(self, contents: dict[Any, Any]) -> None:
         self._base.clear(self.thing)
         for key, value in contents.items():

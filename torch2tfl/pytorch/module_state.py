@@ -1,5 +1,6 @@
 """Running the caller's module without leaving a trace on it."""
 
+import collections
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,8 @@ from torch2tfl.ir.sizes import is_symbolic
 from torch2tfl.pytorch.holders import Holder, Items, Owner, Slots, holders_of, leaves_of
 from torch2tfl.pytorch.settings import model_settings
 
+_PLAIN = (dict, collections.OrderedDict, list, set)
+
 
 class Snapshot:
     """What is in every place where `forward` can keep something. No tensor is copied.
@@ -25,9 +28,14 @@ class Snapshot:
         """`holders` spares the search for them, where they are known."""
         self._reach = reach
         self.contents = {holder: holder.read() for holder in holders or holders_of(module)}
+        # Most are the empty tables of hooks, which can be checked all at once.
+        empty = {one for one in self.contents if type(one.thing) in _PLAIN and not one.thing}
+        self._empty = [one.thing for one in empty]
+        self._others = {one: contents for one, contents in self.contents.items() if one not in empty}
 
     def changed(self) -> list[Holder]:
-        changed = (holder for holder, contents in self.contents.items() if not holder.holds(contents))
+        suspects = self.contents if any(self._empty) else self._others
+        changed = (holder for holder, contents in suspects.items() if not holder.holds(contents))
         return [one for one in changed if one.owner <= self._reach or any(map(_is_fake, leaves_of(one.read())))]
 
     def restore(self) -> None:

@@ -55,7 +55,7 @@ class UnlikeRanges(Interpreter):
         """Once flattened, the smallest coordinates of boxes may be as small as scores. The operands still tell."""
         if not (node := x.made_by(tfl.concatenation, tfl.reshape, tfl.transpose)):
             return False
-        peaks = [self.seen[y].peak for y in floats(node.inputs) if self.seen[y].peak]
+        peaks = [self.seen[y].peak for y in floats(node.inputs) if y in self.seen and self.seen[y].peak]
         return not self.values.isdisjoint(node.inputs) or (bool(peaks) and max(peaks) > SPAN * min(peaks))
 
     def _is_drowned(self, reader: Node) -> bool:

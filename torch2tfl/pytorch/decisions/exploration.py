@@ -46,11 +46,13 @@ def following_decisions(module: torch.nn.Module, hidden: Any) -> Iterator[list[P
     explorer, evaluate = _Explorer(module, module._call_impl, hidden), SymNode.evaluate
 
     def evaluated(number: SymNode, *args: Any, **kwargs: Any) -> Any:
-        try:
+        if explorer.run is None:
             return evaluate(number, *args, **kwargs)
-        except GuardOnDataDependentSymNode:
-            if explorer.run is None:
-                raise
+        knowledge = explorer.run.recorder.knowledge
+        if (question := (knowledge.now(), number.expr)) not in knowledge.open or any((*args, *kwargs.values())):
+            with contextlib.suppress(GuardOnDataDependentSymNode):
+                return evaluate(number, *args, **kwargs)
+            knowledge.open.add(question)
         with explorer.run.places.paused(), plainly():
             return guards.answer(explorer.run, number)
 

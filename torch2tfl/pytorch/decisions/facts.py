@@ -34,12 +34,19 @@ class Knowledge:
         self.env = env
         self.decided: dict[Any, bool] = {}
         self._first_ranges: dict[sympy.Symbol, Any] = {}
+        # Replays come this way again and again, and sympy is slow.
+        self.open: set[tuple[Facts, Any]] = set()  # the expressions that these facts do not settle
+        self._steps: dict[tuple[Facts, Any, bool], Facts] = {}
         self._seen: tuple[Any, Facts] | None = None
 
     def assume(self, condition: Any, value: bool) -> None:
+        if (step := (self.now(), condition, value)) in self._steps:
+            self.restore(self._steps[step])
+            return
         self.decided = self.decided | {condition: value}
         if all(symbol.is_integer for symbol in condition.free_symbols):  # of floats, NaN is neither less nor more
             self.env.guard_or_defer_runtime_assert(condition if value else sympy.Not(condition), "a decision")
+        self._steps[step] = self.now()
 
     def bound_position(self, item: fx.Node) -> None:
         """Export does not know that the result of `argmax` and its kind lies within the axis."""
@@ -79,8 +86,9 @@ class Knowledge:
             kept = {key: x for key, x in table.items() if key not in then and not free_unbacked_symbols([key, x])}
             table.clear()
             table.update(then | kept)
-        for symbol in filter(env.is_unbacked_symint, env.var_to_range):
-            env.var_to_range[symbol] = facts.ranges.get(symbol, self._first_ranges[symbol])
+        of_inputs = {symbol: env.var_to_range[symbol] for symbol in env.backed_var_to_val if symbol in env.var_to_range}
+        for ranges in (self._first_ranges, facts.ranges, of_inputs):
+            env.var_to_range.update(ranges)
         env.deferred_runtime_asserts = {symbol: list(some) for symbol, some in facts.asserts.items()}
         env.divisible = facts.divisible | {one for one in env.divisible if not free_unbacked_symbols(one)}
         env._version_counter += 1

@@ -61,7 +61,9 @@ def text_of(run: Run, number: Any, spec: str) -> str:
 def _decide(run: Run, condition: Any) -> tuple[bool, bool]:
     """The way to go, and whether the other raises IndexError at once. A decision that is new ends the run."""
     knowledge = run.recorder.knowledge
-    known = knowledge.decided.get(condition, knowledge.env._maybe_evaluate_static(condition))
+    known = knowledge.decided.get(condition)
+    if known is None and (knowledge.now(), condition) not in knowledge.open:
+        known = knowledge.env._maybe_evaluate_static(condition)
     if known is not None:
         return bool(known), False
     if (choice := run.replayed(Choice)) is None:

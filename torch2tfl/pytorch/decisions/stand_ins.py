@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch2tfl.pytorch.decisions.bytecode import flow_of
 from torch2tfl.pytorch.locations import in_model_code
+from torch2tfl.pytorch.numpy_arrays import TracedArray
 
 _MATH = "sqrt exp log log2 log10 sin cos tan atan tanh isnan isinf isfinite"
 
@@ -36,7 +37,7 @@ def replaceable_in(frame: FrameType) -> list[str]:
 
 
 def _number(x: Any) -> Any:
-    x = x.item() if isinstance(x, Tensor) else x
+    x = x.item() if isinstance(x, Tensor | TracedArray) else x
     return torch.sym_ite(x, 1, 0) if isinstance(x, SymBool) else x
 
 
