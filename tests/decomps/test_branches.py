@@ -221,6 +221,16 @@ def test_refusals(function, message):
         convert(as_operator(function), X)
 
 
+def test_sizes_that_are_equal_in_some_calls_only():
+    """The runtime would go on writing to the first call's memory."""
+
+    def function(x):
+        return branch(x[0, 0] > 0, lambda: [X * x[0], X + x[0]], lambda: [x * 2, x - 1])
+
+    others = [(sign * X.repeat(rows, 1),) for rows in (1, 2, 1, 9) for sign in (1, -1)]
+    assert_converts(as_operator(function), X, also=others, dynamic=[{0: Dim.DYNAMIC}])
+
+
 def test_state_that_one_way_writes():
     def count(total: torch.Tensor, x: torch.Tensor) -> None:
         branch(x[0, 0] > 0, lambda: effect(total[1:].add_(x[0, 1:])))

@@ -2,17 +2,36 @@
 
 Many kernels work a result out while the file is prepared, if it needs only constants and shapes. IF then loses that
 result, and frees memory twice. WHILE copies results back one by one, so one that is another's input is overwritten.
+
+IF lends its own memory to the ways while their results have equal shapes. If these differ in a later call, it stops
+doing so, and a way goes on writing to memory that has been freed.
 """
 
-from torch2tfl.ir import Graph, Origin, Value, current_builder, with_outputs
+from dataclasses import replace
+
+from torch2tfl.ir import Graph, Node, Origin, Value, constant, current_builder, with_outputs
+from torch2tfl.ir.lazy import torch
+from torch2tfl.ir.sizes import same_shape, static
 from torch2tfl.ops import tfl
 
 
 def with_own_results(graph: Graph) -> Graph:
     for node in graph.nodes:
+        if node.op is tfl.if_:
+            _keep_unequal(node)
         for name, inner in node.subgraphs().items():
             node.attrs = node.attrs | {name: _copied(with_own_results(inner), node.origin, name == "body")}
     return graph
+
+
+def _keep_unequal(node: Node) -> None:
+    """If the ways' shapes may be equal in some calls only, add a result whose shapes never are."""
+    pairs = [(a.shape, b.shape) for a, b in zip(node.then.outputs, node.otherwise.outputs, strict=True)]
+    unequal = [(a, b) for a, b in pairs if not same_shape(a, b)]
+    if unequal and not any(static(*a, *b) for a, b in unequal):
+        for length, (name, way) in enumerate(node.subgraphs().items(), 1):
+            node.attrs = node.attrs | {name: replace(way, outputs=[*way.outputs, constant([0] * length, torch.int32)])}
+        node.outputs = [*node.outputs, Value([1], torch.int32, node=node)]
 
 
 def _copied(graph: Graph, origin: Origin, may_pass_on: bool) -> Graph:
