@@ -225,7 +225,8 @@ def test_sizes_that_are_equal_in_some_calls_only():
     """The runtime would go on writing to the first call's memory."""
 
     def function(x):
-        return branch(x[0, 0] > 0, lambda: [X * x[0], X + x[0]], lambda: [x * 2, x - 1])
+        a, b = x * 2, x - 1
+        return branch(x[0, 0] > 0, lambda: [torch.ones(3, 4), torch.zeros(3, 4)], lambda: [a, b])
 
     others = [(sign * X.repeat(rows, 1),) for rows in (1, 2, 1, 9) for sign in (1, -1)]
     assert_converts(as_operator(function), X, also=others, dynamic=[{0: Dim.DYNAMIC}])
