@@ -80,6 +80,15 @@ def test_other_heads(problem, finish):
     assert scores(model.run(text=TEXTS[0])) == named(finish(answer(module, tokenizer(), TEXTS[0])))
 
 
+def test_robertas_positions_are_fewer_than_its_table():
+    own = tokenizer(("<unk>", "<pad>", "<s>", "</s>"), pad=1)
+    module, long = classifier("RobertaForSequenceClassification", type_vocab_size=1), "the film " * 30
+    model = torch2tfl.convert(module, task=Task("auto", processor=own))
+    with pytest.warns(match="the text is cut to the 38 tokens"):
+        found = model.run(text=long)
+    assert scores(found) == named(answer(module, own, long, truncation=True, max_length=38).softmax(0))
+
+
 def test_a_reranker_scores_a_pair():
     module = classifier(id2label={0: "LABEL_0"})
     model = torch2tfl.convert(module, task=Task("auto", processor=tokenizer()))

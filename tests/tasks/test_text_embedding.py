@@ -93,3 +93,22 @@ def test_a_bare_model_of_dynamic_length():
         want = answer(module, tokenizer(), text).mean(0)
         assert_embeds(found["embeddings"][0]["embedding"], want)
         assert_embeds(model.run(text=text)["embedding"], want)
+
+
+class SentenceTransformer(nn.Sequential):
+    """What is used of that package's class."""
+
+    max_seq_length, default_prompt_name = 20, None
+
+    def __init__(self):
+        super().__init__(text_models.model("BertModel"))
+        self.prompts, self.tokenizer = {"query": ""}, tokenizer()
+
+    def forward(self, features):
+        return features | {"sentence_embedding": self[0](**features)[0][:, 0]}
+
+
+def test_a_sentence_transformer_in_memory():
+    module = SentenceTransformer()
+    found = torch2tfl.convert(module, task="auto").run(text=TEXTS[0])["embedding"]
+    assert_embeds(found, answer(module[0], tokenizer(), TEXTS[0])[0])

@@ -54,6 +54,23 @@ class Normalize(nn.Module):
         return functional.normalize(embedding, dim=-1)
 
 
+class InMemory(nn.Module):
+    """A `SentenceTransformer` itself, which takes a dict and pools by its own modules."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.extras = model, dict[str, int]()
+        prompts = {key: text for key, text in model.prompts.items() if text}
+        self.recipe = Recipe(
+            tokens=model.max_seq_length, prompts=prompts, prompt=prompts.get(model.default_prompt_name, "")
+        )
+        self.recipe.lower_case = getattr(model[0], "do_lower_case", False)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        features = {"input_ids": input_ids, "attention_mask": attention_mask, **self.extras}
+        return self.model(features)["sentence_embedding"]
+
+
 def read_recipe(name: str) -> Recipe | None:
     """Of a model on the hub or in a folder, if sentence-transformers saved it."""
     with as_refusal(f"cannot read the sentence-transformers files of {name}"):

@@ -97,8 +97,7 @@ class TextInput:
         if like is not None and (like.is_floating_point() or like.ndim not in (1, 2)):
             raise ConversionError("this task is for a model that takes token ids: integers of [batch, tokens]")
         _check_vocabulary(self.tokenizer, model)
-        positions = getattr(getattr(model, "config", None), "max_position_embeddings", None) or 0
-        limits = [MOST_TOKENS, getattr(own, "model_max_length", 0), positions]
+        limits = [MOST_TOKENS, getattr(own, "model_max_length", 0), _positions(model)]
         limit = min(one for one in limits if one > 0)
         self.dim = dynamic_length(given, "tokens", 2, limit)
         is_sized = like is not None and given.sized
@@ -156,6 +155,15 @@ def _check_vocabulary(tokenizer: Tokenizer, model: Any) -> None:
             f"the tokenizer has {size:,} tokens, but the model has {rows:,}. "
             "Give the one that it was trained with, as --processor NAME."
         )
+
+
+def _positions(model: Any) -> int:
+    """How many tokens a transformers model can tell apart, or 0. RoBERTa's kind counts from after its padding."""
+    if not input_of(model):
+        return 0
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return (getattr(model.config, "max_position_embeddings", None) or 0) - (0 if padding is None else padding + 1)
 
 
 def _padding_id(model: Any, own: Any, tokenizer: Tokenizer) -> int:
