@@ -95,20 +95,18 @@ def test_a_bare_model_of_dynamic_length():
         assert_embeds(model.run(text=text)["embedding"], want)
 
 
-class SentenceTransformer(nn.Sequential):
-    """What is used of that package's class."""
-
-    max_seq_length, default_prompt_name = 20, None
-
-    def __init__(self):
-        super().__init__(text_models.model("BertModel"))
-        self.prompts, self.tokenizer = {"query": ""}, tokenizer()
-
-    def forward(self, features):
-        return features | {"sentence_embedding": self[0](**features)[0][:, 0]}
+def stand_in(kind, base=nn.Module, *parts, **attributes):
+    """For a class of sentence-transformers, with what is read of it."""
+    return type(kind, (base,), attributes)(*parts)
 
 
 def test_a_sentence_transformer_in_memory():
-    module = SentenceTransformer()
-    found = torch2tfl.convert(module, task="auto").run(text=TEXTS[0])["embedding"]
-    assert_embeds(found, answer(module[0], tokenizer(), TEXTS[0])[0])
+    bert, linear = text_models.model("BertModel"), nn.Linear(32, 4)
+    parts = (
+        stand_in("Transformer", auto_model=bert),
+        stand_in("Pooling", get_config_dict=lambda self: {"pooling_mode": "cls"}),
+        stand_in("Dense", linear=linear, activation_function=nn.Tanh()),
+    )
+    settings = {"max_seq_length": 20, "prompts": {"query": ""}, "default_prompt_name": None, "tokenizer": tokenizer()}
+    model = torch2tfl.convert(stand_in("SentenceTransformer", nn.Sequential, *parts, **settings), task="auto")
+    assert_embeds(model.run(text=TEXTS[0])["embedding"], linear(answer(bert, tokenizer(), TEXTS[0])[0]).tanh())

@@ -35,6 +35,18 @@ class Recipe:
     prompts: dict[str, str] = field(default_factory=dict)
     prompt: str = ""  # the one that is used unless another is asked for
 
+    def set_prompts(self, prompts: dict[str, str] | None, default: Any) -> None:
+        self.prompts = {key: text for key, text in (prompts or {}).items() if text}
+        self.prompt = self.prompts.get(default, "")
+
+    def set_pooling(self, config: dict[str, Any]) -> None:
+        flagged = [mode for mode, flag in _FLAGS.items() if config.get(f"pooling_mode_{flag}")]
+        modes = config.get("pooling_mode") or flagged
+        self.modes = [modes] if isinstance(modes, str) else modes
+        self.pools_prompt = config.get("include_prompt", True)
+        if not self.modes or not set(self.modes) <= set(_FLAGS):
+            raise ConversionError(f"the model's Pooling module must pool by one of {', '.join(_FLAGS)}")
+
 
 def pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
     """[batch, width], from states [batch, tokens, width] and a float mask [batch, tokens]."""
@@ -54,23 +66,6 @@ class Normalize(nn.Module):
         return functional.normalize(embedding, dim=-1)
 
 
-class InMemory(nn.Module):
-    """A `SentenceTransformer` itself, which takes a dict and pools by its own modules."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model, self.extras = model, dict[str, int]()
-        prompts = {key: text for key, text in model.prompts.items() if text}
-        self.recipe = Recipe(
-            tokens=model.max_seq_length, prompts=prompts, prompt=prompts.get(model.default_prompt_name, "")
-        )
-        self.recipe.lower_case = getattr(model[0], "do_lower_case", False)
-
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        features = {"input_ids": input_ids, "attention_mask": attention_mask, **self.extras}
-        return self.model(features)["sentence_embedding"]
-
-
 def read_recipe(name: str) -> Recipe | None:
     """Of a model on the hub or in a folder, if sentence-transformers saved it."""
     with as_refusal(f"cannot read the sentence-transformers files of {name}"):
@@ -80,41 +75,52 @@ def read_recipe(name: str) -> Recipe | None:
         if general.get("model_type", "SentenceTransformer") != "SentenceTransformer":
             return None
         recipe = Recipe(tokens=own.get("max_seq_length"), lower_case=own.get("do_lower_case", False))
-        recipe.prompts = {key: text for key, text in (general.get("prompts") or {}).items() if text}
-        recipe.prompt = recipe.prompts.get(general.get("default_prompt_name"), "")
+        recipe.set_prompts(general.get("prompts"), general.get("default_prompt_name"))
         for module in modules:
-            _add(recipe, name, module["type"].rpartition(".")[2], module["path"])
+            kind, folder = module["type"].rpartition(".")[2], module["path"]
+            if kind == "Pooling":
+                recipe.set_pooling(_json(name, f"{folder}/config.json"))
+            else:
+                recipe.layers += _loaded(name, kind, folder)
         return recipe
 
 
-def _add(recipe: Recipe, name: str, kind: str, folder: str) -> None:
-    if kind == "Pooling":
-        config = _json(name, f"{folder}/config.json")
-        modes = config.get("pooling_mode") or [
-            one for one, flag in _FLAGS.items() if config.get(f"pooling_mode_{flag}")
-        ]
-        recipe.modes = [modes] if isinstance(modes, str) else modes
-        recipe.pools_prompt = config.get("include_prompt", True)
-        if not recipe.modes or not set(recipe.modes) <= set(_FLAGS):
-            raise ConversionError(f"{folder}/config.json of {name} must pool by one of {', '.join(_FLAGS)}")
-    elif kind == "Dense":
+def recipe_of(model: Any) -> Recipe:
+    """Of a `SentenceTransformer` in memory."""
+    recipe = Recipe(tokens=model.max_seq_length, lower_case=getattr(model[0], "do_lower_case", False))
+    recipe.set_prompts(model.prompts, model.default_prompt_name)
+    for module in model:
+        kind = type(module).__name__
+        if kind == "Pooling":
+            recipe.set_pooling(module.get_config_dict())
+        elif kind == "Dense":
+            recipe.layers += [module.linear, module.activation_function]
+        else:
+            recipe.layers += [module.norm] if kind == "LayerNorm" else _weightless(kind)
+    return recipe
+
+
+def _loaded(name: str, kind: str, folder: str) -> list[nn.Module]:
+    if kind == "Dense":
         config, weights = _json(name, f"{folder}/config.json"), _weights(name, folder)
         linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True), device="meta")
         linear.load_state_dict({key.removeprefix("linear."): x for key, x in weights.items()}, assign=True)
-        activation = getattr(nn, config.get("activation_function", "Tanh").rpartition(".")[2])
-        recipe.layers += [linear, activation()]
-    elif kind == "LayerNorm":
+        return [linear, getattr(nn, config.get("activation_function", "Tanh").rpartition(".")[2])()]
+    if kind == "LayerNorm":
         weights = _weights(name, folder)
         norm = nn.LayerNorm(len(weights["norm.weight"]))
         norm.load_state_dict({key.removeprefix("norm."): x for key, x in weights.items()})
-        recipe.layers.append(norm)
-    elif kind == "Normalize":
-        recipe.layers.append(Normalize())
-    elif kind not in ("Transformer", "Dropout"):
+        return [norm]
+    return _weightless(kind)
+
+
+def _weightless(kind: str) -> list[nn.Module]:
+    if kind not in ("Transformer", "Dropout", "Normalize"):
         raise ConversionError(
-            f"{name} has a {kind} module, and only Pooling, Dense, LayerNorm and Normalize are read.\n"
+            f"the model has a {kind} module, and only Pooling, Dense, LayerNorm and Normalize are read.\n"
             "Wrap the model in a module that returns the embedding, and convert that."
         )
+    return [Normalize()] if kind == "Normalize" else []
 
 
 def _find(name: str, file: str) -> str | None:

@@ -42,13 +42,13 @@ class TextEmbedding(TextTask):
 
     @classmethod
     def wrap(cls, given: Given) -> Wrapped:
-        from torch2tfl.tasks.sentence_pooling import InMemory, Recipe, pooled
+        from torch2tfl.tasks.sentence_pooling import Recipe, pooled, recipe_of
         from torch2tfl.tasks.wrapping import main_output, wrapper
 
-        own = _recipe(given)
+        own = recipe_of(given.model) if _is_sentence_transformer(given.model) else _recipe(given)
         if _is_sentence_transformer(given.model):
-            given = _with_plain_arguments(given)
-            own = given.model.recipe
+            options = replace(given.options, processor=given.options.processor or given.model.tokenizer)
+            given = replace(given, model=given.model[0].auto_model, options=options)
         recipe = own or Recipe(tokens=TOKENS)
         text = TextInput(given, recipe.tokens, recipe.lower_case)
         example = main_output(text.tried(_encoder), *OUTPUTS)
@@ -57,9 +57,6 @@ class TextEmbedding(TextTask):
             shapes = f"[1, width] or [1, tokens, width], but the model gives {list(example.shape)}"
             raise ConversionError(f"an embedder gives floats of {shapes}")
         unpooled = 0 if recipe.pools_prompt or not recipe.prompt else _prompt_tokens(text, recipe.prompt)
-
-        if isinstance(given.model, InMemory) and recipe.prompt:
-            given.model.extras["prompt_length"] = _prompt_tokens(text, recipe.prompt)
 
         def forward(outer: Any, ids: Tensor, mask: Tensor, segment_ids: Tensor) -> dict[str, Tensor]:
             found = main_output(text.call(_encoder(outer.model), ids, mask, segment_ids), *OUTPUTS).float()
@@ -85,17 +82,6 @@ class TextEmbedding(TextTask):
 
 def _is_sentence_transformer(model: Any) -> bool:
     return any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__)
-
-
-def _with_plain_arguments(given: Given) -> Given:
-    from torch2tfl.pytorch import pytrees
-    from torch2tfl.tasks.sentence_pooling import InMemory
-
-    example = next(iter(pytrees.flatten((given.args, dict(given.kwargs)))[0]), None)
-    ones = torch.ones(1, 2 if example is None else example.shape[-1], dtype=torch.int32)
-    options = replace(given.options, processor=given.options.processor or given.model.tokenizer)
-    model, sized = InMemory(given.model), example is not None
-    return replace(given, model=model, args=(ones, ones), kwargs={}, options=options, sized=sized)
 
 
 def _recipe(given: Given) -> Recipe | None:
