@@ -134,6 +134,17 @@ def test_ctc_gives_the_tokenizers_text(dynamic, tmp_path):
     assert dynamic or torch2tfl.verify(module, model, torch.randn(1, RATE), trials=0)
 
 
+@pytest.mark.parametrize("kind", ["Data2VecAudio", "Wav2Vec2Conformer"])
+def test_padding_changes_no_frame(kind):
+    module = built(f"{kind}ForCTC", vocab_size=3, initializer_range=0.1, **SIZES, **WAV2VEC2)
+    own, wave = extractor("Wav2Vec2"), sound(9000)
+    model = torch2tfl.convert(module, torch.randn(1, RATE), task=Task("auto", processor=own, labels=["_", "a", "b"]))
+    found, want = model(torch.tensor(np.pad(wave, (0, 7000)))[None])["probabilities"][0], logits(module, own, wave)
+    torch.testing.assert_close(found[: len(want)], want.softmax(-1))
+    assert (found[len(want) :] == torch.tensor([1, 0, 0])).all()
+    assert not any(one._forward_hooks or one._forward_pre_hooks for one in module.modules())
+
+
 class Levels(nn.Module):
     """It hears token n wherever the samples are n / 10, and gives [batch, tokens, frames]."""
 

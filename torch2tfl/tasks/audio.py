@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -108,8 +107,10 @@ class AudioInput:
 
     def call(self, model: Callable[..., Any], features: Any, samples: Tensor) -> tuple[Any, Tensor | None]:
         """What the model returns for the file's input, and the mask that it was given."""
+        from torch2tfl.tasks.audio_padding import padding_hidden
+
         found, mask = features(samples, padded=not self.dim)
-        with contextlib.nullcontext() if mask is None else _norm_without_padding(self.given.model, mask):
+        with padding_hidden(self.given.model, mask):
             return self.arguments.call(model, found, mask), mask
 
     def tried(self) -> Any:
@@ -140,21 +141,3 @@ def _check_example(like: Tensor, takes_samples: bool) -> None:
             f"this task is for a model that takes {wanted}, but its example is {list(like.shape)}. "
             "Compute any other features in its forward, or give their extractor as the processor."
         )
-
-
-@contextlib.contextmanager
-def _norm_without_padding(model: Any, mask: Tensor) -> Iterator[None]:
-    """The base models of wav2vec2's kind normalise their first layer over time, and no mask reaches there."""
-    from torch2tfl.tasks.audio_features import standardized, whole_frames
-
-    config: Any = model.config if input_of(model) else None
-    if getattr(config, "feat_extract_norm", "") != "group":
-        yield
-        return
-    frames = whole_frames(mask, config.conv_kernel[0], config.conv_stride[0])[:, None]
-
-    def masked(norm: Any, args: tuple[Tensor], _: Tensor) -> Tensor:
-        return standardized(args[0], frames, norm.eps) * norm.weight[:, None] + norm.bias[:, None]
-
-    with next(one for one in model.modules() if isinstance(one, torch.nn.GroupNorm)).register_forward_hook(masked):
-        yield

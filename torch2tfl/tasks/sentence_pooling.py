@@ -57,8 +57,8 @@ def pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
     if mode == "lasttoken":
         return (states * (mask - functional.pad(mask[:, 1:], (0, 1))).relu()[..., None]).sum(1)
     weights = mask * torch.arange(1, mask.shape[1] + 1) if mode == "weightedmean" else mask
-    total = weights.sum(1, keepdim=True).clamp(min=1)
-    return (states * weights[..., None]).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+    root = weights.sum(1, keepdim=True).clamp(min=1).rsqrt()  # unlike a division, this has an integer kernel
+    return (states * weights[..., None]).sum(1) * (root if mode == "mean_sqrt_len_tokens" else root * root)
 
 
 class Normalize(nn.Module):

@@ -124,11 +124,9 @@ def _piece(token: str, spaces: tuple[Any, ...]) -> str:
 
 def _real_frames(config: Any, mask: Tensor, count: int) -> Tensor:
     """The mask of the model's `count` output frames, from that of its input."""
-    from torch2tfl.tasks.audio_features import whole_frames
+    from torch2tfl.tasks.audio_padding import encoded_mask
 
-    if hasattr(config, "conv_stride"):
-        for width, hop in zip(config.conv_kernel, config.conv_stride, strict=True):
-            mask = whole_frames(mask, width, hop)
+    mask = encoded_mask(config, mask)
     return mask[:, :: round(mask.shape[1] / count)][:, :count]
 
 

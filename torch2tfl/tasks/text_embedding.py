@@ -61,7 +61,8 @@ class TextEmbedding(TextTask):
         def forward(outer: Any, ids: Tensor, mask: Tensor, segment_ids: Tensor) -> dict[str, Tensor]:
             found = main_output(text.call(_encoder(outer.model), ids, mask, segment_ids), *OUTPUTS).float()
             if has_tokens:
-                weights = mask.float() * (torch.arange(mask.shape[1]) >= unpooled) if unpooled else mask.float()
+                counts = torch.where(torch.arange(mask.shape[1]) >= unpooled, mask, 0) if unpooled else mask
+                weights = torch.where(counts != 0, 1.0, 0.0)  # unlike a cast, this has an integer kernel
                 found = torch.cat([pooled(found, weights, mode) for mode in recipe.modes], 1)
             return {"embedding": outer.head(found.reshape(1, -1))}
 
