@@ -97,6 +97,9 @@ def test_a_model_of_ones_own_hears_all_of_a_long_recording(tmp_path):
     wave = sound(12_000) * np.linspace(0, 3, 12_000, dtype=np.float32)
     soundfile.write(tmp_path / "long.wav", wave, 8000, "FLOAT")
     assert scores(model.run(tmp_path / "long.wav")) == named(net(torch.tensor(wave).view(3, 1, -1)).softmax(1).mean(0))
+    own = list(torch.tensor(wave).view(3, 1, 1, -1)) * 2
+    quantized = torch2tfl.convert(net, own[0], task=task, quantize="int8", calibration=own)
+    assert scores(quantized.run(wave)) == pytest.approx(scores(model.run(wave)), abs=0.02)
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,14 @@ def test_modes_and_targets(options):
     assert scores(model.run(text=TEXTS[0])) == named(answer(module, tokenizer(), TEXTS[0]).softmax(0), 0.03)
 
 
+def test_calibration_samples_for_the_bare_model():
+    module, own = classifier(initializer_range=0.15), tokenizer()
+    samples = [own(text, return_tensors="pt") for text in TEXTS]
+    options = {"task": Task("auto", processor=own), "quantize": "int8", "verify": False}
+    files = [bytes(torch2tfl.convert(module, calibration=data, **options)) for data in (samples, TEXTS)]
+    assert files[0] == files[1]
+
+
 def test_refusals():
     task = Task("text-classification", processor=tokenizer())
     for module, args, how, reason in [

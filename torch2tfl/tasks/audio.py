@@ -130,7 +130,25 @@ class AudioInput:
         shapes, notices = self.dim and ({1: self.dim},), [*self.notices, *notices]
         # In 8 bits, quiet sound would round to zero, and be taken for padding or lost in a spectrum.
         precise = ("features",) * (self.features.computes or (self.arguments.takes_mask and not self.dim))
-        return Wrapped(task, module, (self.example(),), dynamic_shapes=shapes, notices=notices, precise=precise)
+        return Wrapped(
+            task,
+            module,
+            (self.example(),),
+            dynamic_shapes=shapes,
+            notices=notices,
+            precise=precise,
+            from_own=self.from_own,
+        )
+
+    def from_own(self, sample: Any) -> Any:
+        """The file's input from the bare model's, if that takes samples too."""
+        from torch2tfl.tasks.audio_features import Waveform
+
+        samples = self.arguments.parts_of(sample).get("sequence")
+        if samples is None or not samples.ndim or not isinstance(self.features, Waveform):
+            return sample
+        rows = samples.reshape(-1, samples.shape[-1])[:, : self.window]
+        return rows if self.dim else torch.nn.functional.pad(rows, (0, self.window - rows.shape[1]))
 
 
 def _check_example(like: Tensor, takes_samples: bool) -> None:

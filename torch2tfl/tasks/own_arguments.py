@@ -1,9 +1,10 @@
 """Calling a text or audio model with a sequence and its mask, whatever it calls them and however it takes them."""
 
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,7 @@ class OwnArguments:
             like = torch.ones(1, 1, dtype=torch.int32)
             self._leaves, self._spec = pytrees.flatten(((), dict.fromkeys(roles, like)))
             self._roles, self._as_given = dict(enumerate(roles.values())), True
+            self._named = roles
             return
         if self.like is None:
             raise ConversionError("this task needs an example of the model's inputs: give it, or --input")
@@ -46,11 +48,20 @@ class OwnArguments:
         names = [".".join(map(str, path)) for path in pytrees.by_path(by_name)]
         self._leaves, self._as_given = leaves, False
         self._roles = _roles({at: names[at] for at, x in enumerate(leaves) if isinstance(x, Tensor)}, leaves)
+        self._named = {names[at].rpartition(".")[2]: role for at, role in sorted(self._roles.items())}
         self.like = leaves[next(at for at, role in self._roles.items() if role == "sequence")]
 
     @property
     def takes_mask(self) -> bool:
         return not {"mask", "padding", "length"}.isdisjoint(self._roles.values())
+
+    def parts_of(self, sample: Any) -> dict[str, Tensor]:
+        """Those of a calibration sample for the bare model, by role. Empty, if its names are not the model's."""
+        found = pytrees.by_path(dict(sample) if isinstance(sample, Mapping) else sample)
+        arrays = {path: torch.as_tensor(x).cpu() for path, x in found.items() if isinstance(x, Tensor | np.ndarray)}
+        if any(path and isinstance(path[-1], str) for path in arrays):
+            return {self._named[str(path[-1])]: x for path, x in arrays.items() if path[-1] in self._named}
+        return dict(zip(self._named.values(), arrays.values(), strict=False))
 
     def call(self, model: Callable[..., Any], sequence: Tensor, mask: Tensor | None, segments: Any = None) -> Any:
         """`mask` is [1, length], with 0 for padding."""

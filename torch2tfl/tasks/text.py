@@ -142,7 +142,20 @@ class TextInput:
             way = f"Use torch2tfl run, or in an app the {TOKENIZER_FILE} that unzip finds in the file."
             notices = [*notices, f"MediaPipe cannot open this file: {reason}. {way}"]
         shapes = self.dim and ({1: self.dim},) * len(INPUTS)
-        return Wrapped(task, module, self.example(), dynamic_shapes=shapes, notices=notices)
+        return Wrapped(task, module, self.example(), dynamic_shapes=shapes, notices=notices, from_own=self.from_own)
+
+    def from_own(self, sample: Any) -> Any:
+        """The file's inputs, from the bare model's. Without a mask or a length, its padding says where a text ends."""
+        parts = self.arguments.parts_of(sample)
+        if (ids := parts.get("sequence")) is None or ids.ndim not in (1, 2):
+            return sample
+        alike = {role: x for role, x in parts.items() if x.shape == ids.shape}
+        mask = alike["padding"] == 0 if "padding" in alike else alike.get("mask", ids != self.padding)
+        if "length" in parts:
+            mask = torch.arange(ids.shape[-1]) < parts["length"].reshape(-1, 1)
+        missing = min(self.tokens - ids.shape[-1], 0) if self.dim else self.tokens - ids.shape[-1]
+        rows = ids, mask, alike.get("segments", torch.zeros_like(ids))
+        return tuple(torch.nn.functional.pad(torch.atleast_2d(x).int(), (0, missing)) for x in rows)
 
 
 def _check_vocabulary(tokenizer: Tokenizer, model: Any) -> None:
