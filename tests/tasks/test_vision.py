@@ -106,12 +106,16 @@ def test_the_guides_lines_for_mediapipe(tmp_path):
 
 
 def test_a_grey_model():
-    module = nn.Sequential(nn.Flatten(), nn.Linear(16 * 24, 3))
-    model = torch2tfl.convert(
-        module, EXAMPLE[:, :1], task=Task("image-classification", labels=LABELS, mean=0.1, std=0.3)
-    )
+    module = nn.Sequential(nn.Flatten(), nn.Linear(16 * 24, 3)).requires_grad_(False)
+    task = Task("image-classification", labels=LABELS, mean=0.1, std=0.3)
     grey = np.array(Image.fromarray(picture()).convert("L"))[..., None]
-    assert_close(scores(model.run(picture())), module(normalised(grey, 0.1, 0.3))[0].softmax(0).detach())
+    want = module(normalised(grey, 0.1, 0.3))[0].softmax(0)
+    model = torch2tfl.convert(module, EXAMPLE[:, :1], task=task)
+    assert_close(mediapipe_scores(model, picture()), want, atol=2e-3, rtol=0)
+    micro = torch2tfl.convert(module, EXAMPLE[:, :1], task=task, target="micro")
+    assert micro.signatures["serving_default"].inputs[0].shape == (1, 16, 24, 1)
+    assert_close(scores(micro.run(picture())), want)
+    assert torch2tfl.verify(module, model) and torch2tfl.verify(module, micro)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -141,8 +145,14 @@ def test_an_8_bit_input_takes_pixels_as_they_are():
     model = converted(module, quantize=Quantization("int8", boundary="uint8"), calibration=dim)
     (spec,) = model.signatures["serving_default"].inputs
     assert (spec.dtype, spec.scale, spec.zero_point) == ("uint8", 1, 0)
+    assert model.signatures["serving_default"].outputs[0].scale == 1 / 256  # and no probability is clipped
     want = module(normalised(picture() // 2))[0].softmax(0)
     assert_close(mediapipe_scores(model, picture() // 2), want, atol=0.02, rtol=0)
+
+
+def test_a_boundary_that_mediapipe_lacks_gets_a_notice():
+    with pytest.warns(UserWarning, match="MediaPipe Tasks takes no int8"):
+        converted(classifier(), quantize=Quantization("int8", boundary="int8"), calibration=iter(PICTURES))
 
 
 def test_calibration_that_was_made_for_the_bare_model():

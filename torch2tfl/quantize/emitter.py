@@ -54,6 +54,8 @@ def emit(graph: Graph, recipe: Recipe) -> Graph:
         if value.dtype != torch.float32 or recipe.boundary == "float32":
             return None
         own = recipe.activations.encoding(value, recipe.boundary.removeprefix("u"))
+        while moved := value.made_by(tfl.reshape, tfl.transpose):  # a softmax keeps its whole range through these
+            value = moved.x
         fixed = value.node and value.node in recipe.plan and _fixed(value.node, own.dtype)
         own = fixed or own
         return replace(own, dtype="uint8", zero_point=own.zero_point + 128) if recipe.boundary == "uint8" else own

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from torch2tfl.fileformat import standard_metadata
 from torch2tfl.fileformat.reader import File
 from torch2tfl.ir import Graph
 from torch2tfl.ir.sizes import symbols_in
@@ -31,3 +32,5 @@ def missing_dtypes(file: File) -> Iterator[str]:
         )
     if "int8" in dtypes:
         yield "Swift's Interpreter has no int8 tensors. There, give the file float32 or uint8 inputs and outputs."
+    if standard_metadata.KEY in file.metadata and (lacking := [x for x in dtypes if x in ("int8", "int16")]):
+        yield f"MediaPipe Tasks takes no {lacking[0]} tensors. There, give the file float32 inputs and outputs."

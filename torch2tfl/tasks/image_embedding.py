@@ -34,10 +34,8 @@ class ImageEmbedding(VisionTask):
 
     @classmethod
     def wrap(cls, given: Given) -> Wrapped:
-        image = ImageInput(given)
-        if family_of(given.model):
-            image.given = replace(given, model=_without_head(given.model))
-        image.entry = _features_of
+        headless = replace(given, model=_without_head(given.model)) if family_of(given.model) else given
+        image = ImageInput(headless, entry=_features_of)
         shape = _features(image.tried()).shape
         is_last = str(getattr(given.model, "output_fmt", "")).endswith("NHWC")
         axes = {3: (1,), 4: (1, 2) if is_last else (2, 3)}.get(len(shape))

@@ -18,6 +18,10 @@ from torch2tfl.tasks.vision_libraries import Preprocessing, preprocessing_of, us
 if TYPE_CHECKING:
     from torch2tfl.tasks.pictures import Picture
 
+Entry = Callable[[Any], Callable[..., Any]]  # gives what to call of a model, such as a method other than `forward`
+
+LUMA = (0.299, 0.587, 0.114)  # as Pillow, OpenCV and torchvision make a picture grey
+
 
 @dataclass(frozen=True, kw_only=True)
 class VisionTask(BaseTask):
@@ -56,25 +60,22 @@ class VisionTask(BaseTask):
 class ImageInput:
     """The way from the file's pixels to the model's own arguments, which hold one image among any others."""
 
-    def __init__(self, given: Given, own: Preprocessing | None = None) -> None:
+    def __init__(self, given: Given, own: Preprocessing | None = None, entry: Entry = lambda model: model) -> None:
         """`own` is the model's preprocessing, if it is from none of the libraries that `preprocessing_of` knows."""
         from torch2tfl.pytorch import pytrees
 
         self.given, self.notices = given, []
-        example = given.args, dict(given.kwargs)
-        example = example if any(example) else getattr(given.model, "example_inputs", None) or example
-        is_known = isinstance(given.recorded, VisionTask) and not (given.sized and any(example))
-        if not any(example) and (shape := (1, 1, 1) if is_known else usual_shape(given.model)):
-            dtypes = (x.dtype for x in given.model.parameters() if x.is_floating_point())
-            example = (torch.zeros(1, *shape, dtype=next(dtypes, None)),), {}
-        self._leaves, self._spec = pytrees.flatten(example)
+        recorded = given.recorded if isinstance(given.recorded, VisionTask) else None
+        self._leaves, self._spec = pytrees.flatten(_arguments(given, recorded))
         self._at, self._like = _the_image(self._leaves)
         channels, height, width = self._like.shape[-3:]
-        self.shape = getattr(given.recorded, "shape") if is_known else (height, width, channels)  # noqa: B009
-        height, width, channels = self.shape
-        self.entry: Callable[[Any], Callable[..., Any]] = lambda model: model  # what of the model is called
+        # MediaPipe hands over only RGB, while a microcontroller's camera may well be grey.
+        self.shape = recorded.shape if recorded else (height, width, channels if given.target == "micro" else 3)
+        self.entry = entry
         if given.dynamic_shapes is not None:
-            self.notices.append(f"A file for a task has no dynamic sizes. It takes one picture of {width} by {height}.")
+            self.notices.append(
+                f"With this task no size is dynamic: the file takes one picture of {width} by {height}."
+            )
         options, found = given.options, own or preprocessing_of(given)
         if found is None and options.mean is None and options.std is None:
             self.notices.append(
@@ -97,6 +98,8 @@ class ImageInput:
         from torch2tfl.pytorch import pytrees
 
         x = image.flip(-1) if self.preprocessing.bgr else image
+        if x.shape[-1] > len(self.mean):
+            x = (x * torch.tensor(LUMA)).sum(-1, keepdim=True)
         x = (x - 255 * torch.tensor(self.mean)) * (1 / (255 * torch.tensor(self.std)))
         x = x.permute(0, 3, 1, 2).contiguous().to(self._like.dtype)
         leaves = [*self._leaves[: self._at], x if self._like.ndim == 4 else x[0], *self._leaves[self._at + 1 :]]
@@ -107,9 +110,8 @@ class ImageInput:
         """What the model returns for the example."""
         from torch2tfl.tasks.wrapping import tried, wrapper
 
-        return tried(
-            wrapper(self.given, lambda outer, image: self.call(self.entry(outer.model), image)), self.example()
-        )
+        module = wrapper(self.given, lambda outer, image: self.call(self.entry(outer.model), image))
+        return tried(module, self.example())
 
     def wrapped(self, task: VisionTask, finish: Callable[[Any], dict[str, Tensor]], notices: Sequence[str]) -> Wrapped:
         """`finish` turns what the model returns into the file's outputs."""
@@ -125,13 +127,25 @@ class ImageInput:
         """The pixels behind a normalised NCHW image, of a sample that may hold other things too."""
         from torch2tfl.pytorch import pytrees
 
-        height, width, channels = self.shape
+        height, width, _ = self.shape
         for leaf in pytrees.flatten(sample)[0]:
-            is_image = tuple(getattr(leaf, "shape", ()))[-3:] == (channels, height, width) != self.shape
+            is_image = tuple(getattr(leaf, "shape", ()))[-3:] == (len(self.mean), height, width) != self.shape
             if is_image and (x := torch.as_tensor(leaf).detach().cpu()).is_floating_point():
                 x = 255 * (x.float().movedim(-3, -1) * torch.tensor(self.std) + torch.tensor(self.mean))
+                x = x.expand(*x.shape[:-1], self.shape[2])
                 return x.flip(-1) if self.preprocessing.bgr else x
         return sample
+
+
+def _arguments(given: Given, recorded: VisionTask | None) -> Any:
+    """The model's example arguments. Without any, a file or the model's library may know the image's shape."""
+    if given.args or given.kwargs:
+        return given.args, dict(given.kwargs)
+    if own := getattr(given.model, "example_inputs", None):
+        return own
+    shape = (len(recorded.mean), *recorded.shape[:2]) if recorded else usual_shape(given.model)
+    dtype = next((x.dtype for x in given.model.parameters() if x.is_floating_point()), None)
+    return ((torch.zeros(1, *shape, dtype=dtype),) if shape else ()), {}
 
 
 def _the_image(leaves: list[Any]) -> tuple[int, Tensor]:
