@@ -54,7 +54,7 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.signatures[self._file.default_signature](*args, **kwargs)
 
-    def run(self, path: Any = None, /, *, text: str | None = None) -> Answer:
+    def run(self, path: Any = None, *, text: str | None = None) -> Answer:
         """The answer of a file with a task, for a picture, a recording or a text: a dict, as `run --json` has it."""
         if not (task := self._task):
             raise ConversionError("the file has no task. Convert the model with task=, or call it with tensors.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from support.pictures import LABELS, picture
 from torch2tfl import ConversionError, Task
@@ -47,6 +47,16 @@ def read(path):
 def test_any_mode_gives_what_a_clean_picture_gives(tmp_path, name, stored, options, want):
     stored.save(tmp_path / name, **options)
     assert np.abs(read(tmp_path / name) - np.array(want.convert("RGB"))).max() <= 4
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_every_orientation(tmp_path, suffix):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        COLOUR.save(path := tmp_path / f"a.{suffix}", exif=exif)
+        with Image.open(path) as stored:
+            assert np.array_equal(read(path), ImageOps.exif_transpose(stored))
 
 
 def test_a_broken_picture_is_named(tmp_path):

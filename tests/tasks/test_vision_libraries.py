@@ -7,9 +7,10 @@ import torchvision
 import transformers
 from PIL import Image
 from torch.testing import assert_close
+from transformers.models.mask2former.modeling_mask2former import Mask2FormerForUniversalSegmentationOutput
 
 import torch2tfl
-from support.pictures import normalised, picture, scores
+from support.pictures import converted, normalised, picture, scores
 from torch2tfl import ConversionError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -84,6 +85,25 @@ def test_a_transformers_backbone(tmp_path):
     processor = transformers.BitImageProcessor(size={"shortest_edge": 48}, crop_size={"height": 32, "width": 32})
     model, want = saved(tmp_path, transformers.Dinov2Model(transformers.Dinov2Config(**VIT)), processor)
     assert_near(model.run(PHOTOGRAPH)["embedding"], want.pooler_output[0])
+
+
+@pytest.mark.parametrize("pooler", [True, False])
+def test_a_pooling_layer_is_used_only_if_it_was_saved(tmp_path, pooler):
+    module = transformers.ViTModel(transformers.ViTConfig(**VIT), add_pooling_layer=pooler)
+    model, want = saved(tmp_path, module, transformers.ViTImageProcessor(size={"height": 32, "width": 32}))
+    assert_near(model.run(PHOTOGRAPH)["embedding"], want.pooler_output[0] if pooler else want.last_hidden_state[0, 0])
+
+
+def test_a_segmenter_with_mask_queries():
+    class Queries(torch.nn.Module):
+        def forward(self, x):
+            classes = x.mean((2, 3))[..., None] * torch.linspace(-2, 2, 12).view(3, 4)
+            return Mask2FormerForUniversalSegmentationOutput(class_queries_logits=classes, masks_queries_logits=3 * x)
+
+    want = Queries()(normalised(picture()))
+    want = want.class_queries_logits[0].softmax(1)[:, :-1].T @ want.masks_queries_logits[0].sigmoid().flatten(1)
+    mask = converted(Queries(), "image-segmentation").run(picture())["mask"]
+    assert mask.ravel().tolist() == want.argmax(0).tolist()
 
 
 def test_a_transformers_segmenter(tmp_path):

@@ -1,6 +1,6 @@
 """A model with its example arguments, as the pipeline takes it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ class Source:
     files: Mapping[str, bytes] = field(default_factory=dict)  # for the zip at the end of the file. A task has its own.
     task: BaseTask | None = None  # that the model has been wrapped for, or before that, of the file to verify
     precise: Sequence[str] = ()  # as in `tasks.Wrapped`
-    location: str = ""  # this and the next two are as in `tasks.Given`
+    location: str = ""  # this and the next three are as in `tasks.Given`
     weights: Any = None
     sized: bool = True
+    untrained: Collection[str] = ()

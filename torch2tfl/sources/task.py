@@ -52,8 +52,10 @@ def with_wrapped_paths(options: Options, model: Any) -> Options:
 
 def _given(source: Source, options: Task, target: str) -> Given:
     example = source.args, source.kwargs
-    given = Given(as_exportable(source.model), *example, options, source.dynamic_shapes, target=target)
-    return replace(given, location=source.location, weights=source.weights, sized=source.sized, recorded=source.task)
+    given = Given(
+        as_exportable(source.model), *example, options, source.dynamic_shapes, source.location, source.weights
+    )
+    return replace(given, sized=source.sized, untrained=source.untrained, target=target, recorded=source.task)
 
 
 def _calibration(task: BaseTask, data: Any) -> tuple[Any, list[str]]:

@@ -1,6 +1,6 @@
 """What every task is, and the records that go into and come out of wrapping a model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
@@ -34,6 +34,7 @@ class Given:
     location: str = ""  # the hub name or folder that has its tokenizer or processor
     weights: Any = None  # torchvision's record of the weights that it has
     sized: bool = True  # the examples are the user's. Otherwise a task may choose other sizes.
+    untrained: Collection[str] = ()  # the weights that its checkpoint lacks
     target: str = "cpu"
     recorded: "BaseTask | None" = None  # that of the file, when one is verified
 

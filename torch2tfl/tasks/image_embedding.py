@@ -36,7 +36,9 @@ class ImageEmbedding(VisionTask):
     def wrap(cls, given: Given) -> Wrapped:
         headless = replace(given, model=_without_head(given.model)) if family_of(given.model) else given
         image = ImageInput(headless, entry=_features_of)
-        shape = _features(image.tried()).shape
+        # Some checkpoints, such as DINO's, were trained without the pooling layer that their class has.
+        has_pooler = not any(name.startswith("pooler.") for name in given.untrained)
+        shape = _features(image.tried(), has_pooler).shape
         is_last = str(getattr(given.model, "output_fmt", "")).endswith("NHWC")
         axes = {3: (1,), 4: (1, 2) if is_last else (2, 3)}.get(len(shape))
         if len(shape) > 4 or (len(shape) > 1 and shape[0] != 1):
@@ -47,7 +49,7 @@ class ImageEmbedding(VisionTask):
         notices = [f"The model gives features of {list(shape)}. The embedding is their mean."] if pooled else []
 
         def finish(result: Any) -> dict[str, Tensor]:
-            x = _features(result).float()
+            x = _features(result, has_pooler).float()
             return {"embedding": (x[:, 0] if at_first else x.mean(axes) if axes else x).reshape(1, -1)}
 
         return image.wrapped(cls(**image.fields()), finish, notices)
@@ -73,12 +75,12 @@ def _features_of(model: Any) -> Callable[..., Any]:
     return model.base_model if transformers_head(model) else model
 
 
-def _features(result: Any) -> Tensor:
+def _features(result: Any, has_pooler: bool) -> Tensor:
     from torch2tfl.tasks.wrapping import main_output
 
     # A list holds a backbone's stages, of which the last is the deepest.
     result = result[-1] if isinstance(result, list) and result else result
-    return main_output(result, "image_embeds", "pooler_output", "x_norm_clstoken", "last_hidden_state")
+    return main_output(result, "image_embeds", *["pooler_output"] * has_pooler, "last_hidden_state")
 
 
 def _has_class_token(model: Any) -> bool:

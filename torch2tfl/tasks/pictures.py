@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 MOST_PIXELS = 120_000_000
 RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "PPM")  # Pillow hands some others to other programs
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+_UPRIGHT = dict(enumerate(_TURNS, 2))  # by EXIF orientation
 
 
 def read_picture(sample: Sample) -> Picture:
@@ -43,7 +46,7 @@ def read_picture(sample: Sample) -> Picture:
         raise ConversionError(too_large) from None
     except Image.UnidentifiedImageError:
         raise ConversionError(f"{sample.name} is broken, or is none of {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:
         raise ConversionError(f"cannot read {sample.name}: {getattr(error, 'strerror', None) or error}") from error
 
 
@@ -55,9 +58,12 @@ def _as_pixels(content: Any, name: str) -> np.ndarray:
 
 
 def _plain(picture: Picture) -> Picture:
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image
 
-    picture = ImageOps.exif_transpose(picture)
+    picture.load()
+    # Not `exif_transpose`, which also rewrites the other tags, and fails on odd ones.
+    if turn := _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1)):
+        picture = picture.transpose(Image.Transpose[turn])
     is_deep = picture.mode.startswith("I;16") or (picture.mode == "I" and np.asarray(picture).max() > 255)
     if is_deep:  # `convert` would clip its 16 bits
         picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))

@@ -46,7 +46,13 @@ def load(name: str, model_args: dict[str, Any], pretrained: bool) -> Source:
         for module in model.modules():
             if isinstance(module, transformers.PreTrainedModel):
                 module.config.use_cache = False
-        source = Source(model, kwargs=_examples(transformers, name, model), axes=_AXES, location=name)
+        source = Source(
+            model,
+            kwargs=_examples(transformers, name, model),
+            axes=_AXES,
+            location=name,
+            untrained=missing if pretrained else (),
+        )
     if pretrained and missing:
         source.notices.append(f"the checkpoint lacks weights, which are random: {some(sorted(missing))}")
     return source
