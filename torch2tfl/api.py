@@ -118,7 +118,7 @@ def _source(source: Exportables | Named, args: Any, kwargs: Any) -> Iterator[Sou
 
 
 def _with_own_calibration(options: Options, source: Source) -> Options:
-    is_wanted = options.quantize and options.calibration is None and not options.language
+    is_wanted = options.quantize and options.calibration is None
     return replace(options, calibration=own_calibration(source)) if is_wanted else options
 
 

@@ -10,11 +10,10 @@ from typing import Any
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat import C_SUFFIXES, replacing, write_c_array
-from torch2tfl.generation import Bundle, model_in
 from torch2tfl.options import BUNDLE_SUFFIX
 from torch2tfl.pytorch import pytrees
 from torch2tfl.runtime import ModelFile, Runner
-from torch2tfl.tasks import Answer, BaseTask, caller, sample_of, task_in
+from torch2tfl.tasks import Answer, BaseTask, Conversation, caller, in_bundle, is_bundle, sample_of, task_in
 
 
 class Signature:
@@ -41,9 +40,9 @@ class Model:
     """A `.tflite` file, from `convert` or `load`. It keeps its own copy, so it outlives changes to its source."""
 
     def __init__(
-        self, file: ModelFile, output_specs: Mapping[str, pytrees.Spec] | None = None, bundle: Bundle | None = None
+        self, file: ModelFile, output_specs: Mapping[str, pytrees.Spec] | None = None, task: BaseTask | None = None
     ) -> None:
-        self._file, self._output_specs, self._bundle = file, output_specs or {}, bundle
+        self._file, self._output_specs, self._bundled_task = file, output_specs or {}, task
         self.summary: str | None = None  # of its quantization, for a model that `convert` has just made
 
     @functools.cached_property
@@ -54,19 +53,28 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.signatures[self._file.default_signature](*args, **kwargs)
 
-    def run(self, path: Any = None, *, text: str | None = None) -> Answer:
+    def run(self, path: Any = None, *, text: str | None = None, max_tokens: int | None = None) -> Answer:
         """The answer of a file with a task, for a picture, a recording or a text: a dict, as `run --json` has it."""
         if not (task := self._task):
             raise ConversionError("the file has no task. Convert the model with task=, or call it with tensors.")
         decoded = task.decode(sample := sample_of(task.medium, path, text))
         if notice := task.notice(decoded):
             warnings.warn(f"{sample.name} {notice}", stacklevel=2)
+        if max_tokens is not None and not (self._conversation and isinstance(max_tokens, int) and max_tokens > 0):
+            raise ConversionError(f"max_tokens is for a language model, and is 1 or more, not {max_tokens!r}")
         with self._file.lock:
+            if conversation := self._conversation:
+                conversation.restart()
+                return conversation.run(decoded, most=max_tokens)
             return task.run(caller(self._file, self._file.local_session), decoded)
 
     @functools.cached_property
     def _task(self) -> BaseTask | None:
-        return task_in(self._file.path)
+        return self._bundled_task or task_in(self._file.path)
+
+    @functools.cached_property
+    def _conversation(self) -> Conversation | None:
+        return self._task.conversation(self._file) if self._task else None
 
     def __bytes__(self) -> bytes:
         return self._file.path.read_bytes()
@@ -82,23 +90,23 @@ class Model:
                 write_c_array(self._file.path, partial, Path(path))
             elif suffix != BUNDLE_SUFFIX:
                 shutil.copyfile(self._file.path, partial)
-            elif self._bundle:
-                self._bundle.write(self._file, partial)
+            elif self._task:
+                self._task.bundler()(self._file, partial)
             else:
                 raise ConversionError(f"cannot write {path}: only a language model with its tokenizer makes a bundle")
 
 
 def load(path: str | os.PathLike[str]) -> Model:
-    """Open any `.tflite` file, to call it like a module."""
+    """Open any `.tflite` file, to call it like a module, or a `.litertlm` bundle."""
+    if is_bundle(Path(_checked(path))):
+        file, task = in_bundle(Path(path))
+        return Model(file, task=task)
     return Model(ModelFile.copy_of(_checked(path)))
 
 
 def file_of(model: Model | str | os.PathLike[str]) -> ModelFile:
     """Also from a bundle's path."""
-    if isinstance(model, Model):
-        return model._file
-    path = _checked(model)
-    return model_in(Path(path)) if path.lower().endswith(BUNDLE_SUFFIX) else ModelFile.copy_of(path)
+    return (model if isinstance(model, Model) else load(model))._file
 
 
 def _checked(path: object) -> str:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch2tfl.errors import ConversionError
 TARGETS = ("cpu", "gpu", "micro")  # each is a package in `targets/`
 OLD_MINORS = range(14, 22)  # of TensorFlow Lite 2. All are held to the limits of the first.
 
-AUTO = "auto"
+AUTO, TEXT_GENERATION = "auto", "text-generation"
 # Each is a module in `tasks/`. `auto` takes the first that recognises the model.
 TASKS = (
     "image-classification",
@@ -23,6 +23,7 @@ TASKS = (
     "text-embedding",
     "audio-classification",
     "speech-to-text",
+    TEXT_GENERATION,
 )
 
 BUNDLE_SUFFIX = ".litertlm"
@@ -149,7 +150,7 @@ class VerifyOptions:
 
 @dataclass(frozen=True)
 class LanguageOptions:
-    """For a causal language model. A length of None is the default. With `bundled`, it is saved for LiteRT-LM."""
+    """Stands for the task text-generation. With `bundled`, what cannot be saved for LiteRT-LM is refused at once."""
 
     context: int | None = None
     prefill: int | None = None
@@ -163,7 +164,8 @@ class Task:
     `labels` are the names of its classes, or the path of a file with one on each line. `mean` and `std` are of pixels
     from 0 to 1: one number, or one for each channel. `processor` is transformers' tokenizer, image processor or feature
     extractor, for a model that was not loaded beside one. It may be given by its hub name or folder.
-    `sample_rate` is for an audio model that has none.
+    `sample_rate` is for an audio model that has none. `context` is how many tokens a language model's cache holds, and
+    `prefill` how many of a prompt one call reads.
     """
 
     name: str
@@ -173,6 +175,8 @@ class Task:
     std: Any = None
     processor: Any = None
     sample_rate: int | None = None
+    context: int | None = None
+    prefill: int | None = None
 
     def __post_init__(self) -> None:
         if self.name not in (AUTO, *TASKS):
@@ -184,6 +188,9 @@ class Task:
                 object.__setattr__(self, name, _per_channel(name, value))
         if (rate := self.sample_rate) is not None and not (isinstance(rate, int) and 1000 <= rate <= 384_000):
             raise ConversionError(f"sample-rate must be a whole number of Hz from 1000 to 384000, not {rate!r}")
+        for name, least, most in (("context", 2, 2**20), ("prefill", 1, 2**14)):
+            if (count := getattr(self, name)) is not None and not (isinstance(count, int) and least <= count <= most):
+                raise ConversionError(f"{name} must be a whole number of tokens from {least} to {most}, not {count!r}")
 
 
 def _checked_labels(labels: Any) -> tuple[str, ...]:
@@ -230,7 +237,10 @@ class Options:
 
     def __post_init__(self) -> None:
         self.quantization  # noqa: B018 - an unknown mode is refused now
-        as_task(self.task)
+        task = as_task(self.task)
+        if self.language:
+            lengths: dict[str, Any] = {key: n for key in ("context", "prefill") if (n := getattr(self.language, key))}
+            object.__setattr__(self, "task", replace(task or Task(TEXT_GENERATION), **lengths))
         _check_target(self.target, self.min_runtime)
 
     @property

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from torch2tfl import lowering
 from torch2tfl.capture import Arguments, Captured, Exportable, as_exportables, capture, example_tensors, title_of
-from torch2tfl.errors import ConversionError, Problem, cannot_convert, counted, problems_of, require
+from torch2tfl.errors import ConversionError, Problem, cannot_convert, counted, problems_of
 from torch2tfl.fileformat import associated_files, metadata
 from torch2tfl.fileformat.reader import Operator, read_file
-from torch2tfl.generation import Bundle, generates
+from torch2tfl.generation import Generator, generates
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.ops import tfl
-from torch2tfl.options import FLOAT, Calibration, LanguageOptions, Options, Quantization, Task, VerifyOptions, as_task
+from torch2tfl.options import FLOAT, TEXT_GENERATION, Calibration, Options, Quantization, Task, VerifyOptions, as_task
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
 from torch2tfl.quantize import Host, Samples, is_quantized, per_signature, quantize, stored
@@ -69,13 +69,12 @@ def convert(source: Source, options: Options, progress: Progress = lambda *_: No
             if report.uneven and not any(map(is_quantized, run.floats.values())):
                 unrounded = subject.judge(run.in_float(), VerifyOptions(trials=0, seed=settings.seed), Background())
                 report = report if unrounded else unrounded
-    model = Model(file, run.output_specs, subject.bundle)
+    model = Model(file, run.output_specs)
     if summary := run.summary:
         model.summary = "\n".join([summary.heading(size), *([str(report)] if report else []), *summary.lines(True)])
     verdicts = list(run.verdicts.values())
     notices = run.notices + [one.rejections_text() for one in run.against(Consequence.FALLBACK)]
     notices += [one.warnings_text() for one in verdicts if one.warnings]
-    notices += subject.bundle.notices if subject.bundle else []
     specs = {key: SignatureSpec(one.inputs, one.outputs) for key, one in file.signatures.items()}
     outcome = Outcome("", size, report, notices, specs, summary, verdicts, run.seconds, dict(run.counts.most_common()))
     return Conversion(subject.name, model, outcome)
@@ -102,11 +101,13 @@ def verify(
 ) -> Report:
     if task is None and (recorded := task_in(file.path)):
         task, source = recorded.options(), replace(source, task=recorded)
+    if task is None and generates(file) and hasattr(source.model, "generate"):
+        task = Task(TEXT_GENERATION)
     if task:
         source, calibration = for_task(source, task, calibration)
-    if generates(file) and hasattr(source.model, "generate"):
-        return _subject(source, LanguageOptions()).judge(file, settings, Background())
-    subject, real, spare = _subject(source, None), {}, {}
+    if isinstance(source.model, Generator):
+        return source.model.verify(file, settings)
+    subject, real, spare = _subject(source), {}, {}
     signatures = matched(subject.exportables(False), file)
     for key, data in per_signature(calibration, list(signatures)).items():
         with stored(data, signatures[key].interface) as samples:
@@ -123,16 +124,11 @@ class _Subject:
     judge: Callable[[ModelFile, VerifyOptions, Background], Report]
     example: Arguments = ((), {})
     dynamic_shapes: Any = None
-    bundle: Bundle | None = None
 
 
-def _subject(source: Source, language: LanguageOptions | None) -> _Subject:
-    if language:
-        require("transformers")
-        from torch2tfl.generation.language_model import LanguageModel
-
-        model, name = LanguageModel(source.model, language), type(source.model).__name__
-        return _Subject(name, model.programs, lambda file, how, known: model.verify(file, how), bundle=model.bundle)
+def _subject(source: Source) -> _Subject:
+    if isinstance(model := source.model, Generator):
+        return _Subject(model.name, model.programs, lambda file, how, known: model.verify(file, how))
     example = source.args, source.kwargs
     found = as_exportables(source.model, any(example))
     judge = functools.partial(verify_signatures, found, example)
@@ -146,15 +142,18 @@ class _Run:
         if task := as_task(options.task):
             if options.dynamic_shapes is not None:
                 source = replace(source, dynamic_shapes=options.dynamic_shapes)
-            options = with_wrapped_paths(options, source.model)
+            wrapped_paths = with_wrapped_paths(options, source.model)
             source, calibration = for_task(source, task, options.calibration, options.target)
+            options = options if isinstance(source.model, Generator) else wrapped_paths
             options = replace(options, calibration=calibration, dynamic_shapes=None, channels_last=False)
             if (asked := options.quantization) and not asked.integer_only:
                 layers = {**dict.fromkeys(source.precise, FLOAT.name), **asked.layers}
                 options = replace(options, quantize=replace(asked, layers=layers))
         self.task, self.files = source.task, source.files
         integer_only = bool(options.quantization and options.quantization.integer_only)
-        self.subject = _subject(source, options.language)
+        if self.task and options.language and options.language.bundled:
+            self.task.bundler()  # so that what is missing shows before the long work
+        self.subject = _subject(source)
         self.target = choose(options.target, options.min_runtime, integer_only)
         self.options, self.progress, self.persevere = options, progress, persevere
         self.seconds: dict[str, float] = {}

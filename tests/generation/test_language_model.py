@@ -66,7 +66,7 @@ def test_the_file_generates_what_transformers_does(kind, changes):
     decoder = Decoder(file_of("out.tflite"))
     decoder.read(tokens[:39])
     want = model(torch.tensor([tokens]), use_cache=False).logits[0, -1]
-    torch.testing.assert_close(decoder.logits_after(tokens[39]), want, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(torch.from_numpy(decoder.logits_after(tokens[39])), want, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("gemma3_text", SLIDING), ("gpt2", {})])

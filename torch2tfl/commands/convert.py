@@ -49,7 +49,7 @@ def convert(out: str, page: str | None, no_verify: bool, as_json: bool, verbose:
 
         source, options = loaded(arguments, options)
         conversion = pipeline.convert(source, options, progress)
-        hints = [] if options.task or options.language else hint(source)
+        hints = [] if options.task else hint(source)
         outcome = replace(conversion.outcome, file=str(path), notices=[*conversion.outcome.notices, *hints])
         progress("write", 0, 0)
         if page_file:

@@ -171,19 +171,19 @@ def take_task(given: dict[str, Any]) -> Task | None:
 def take_options(given: dict[str, Any], out: str = "") -> Options:
     """A flag fills the field of its own name. `calibration` is still a path."""
     given = dict(given)
-    given["task"] = take_task(given)
+    bundled = out.lower().endswith(records.BUNDLE_SUFFIX)
+    if not given["task"] and (bundled or given["context"] or given["prefill"]):
+        given["task"] = records.TEXT_GENERATION
+    given["task"] = task = take_task(given)
+    given["language"] = LanguageOptions(bundled=True) if bundled else None
     given["quantize"] = quantization = _take_quantization(given)
-    language = LanguageOptions(given.pop("context"), given.pop("prefill"), out.lower().endswith(records.BUNDLE_SUFFIX))
     if given["calibration"] and not quantization:
         raise WrongUsage("--calibration has no effect without --quantize")
-    if language != LanguageOptions():
-        given["language"] = language
+    if task and task.name == records.TEXT_GENERATION:
         if quantization and (
             given["calibration"] or quantization.min_snr or any(m.integer for m in quantization.modes)
         ):
             raise WrongUsage("a language model is quantized without data: use fp16, dynamic-int8 or dynamic-int4")
-        if given["task"]:
-            raise WrongUsage("--task does not apply to a language model with a cache")
         if given["channels_last"] or given["inputs"]:
             raise WrongUsage("a language model's inputs follow from --context and --prefill, and hold no image")
     try:

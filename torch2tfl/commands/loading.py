@@ -14,8 +14,6 @@ from torch2tfl.sources.source import Source
 def loaded(arguments: Arguments, options: Options) -> tuple[Source, Options]:
     """The model, and the options with the calibration data in place of its path."""
     source = load_source(arguments)
-    if options.language:
-        return source, options
     if not options.task:  # which may know what the model takes
         require_examples(source)
     calibration = calibration_for(source, options.calibration) if options.quantize else None

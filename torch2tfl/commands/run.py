@@ -1,8 +1,9 @@
 """`torch2tfl run`. It never imports torch."""
 
 import os
+import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from torch2tfl.runtime import start_worker
 
 if TYPE_CHECKING:
     from torch2tfl.runtime import ModelFile
-    from torch2tfl.tasks import Answer, BaseTask, Sample
+    from torch2tfl.tasks import Answer, BaseTask, Conversation, Sample
 
 LEAST_SHOWN = 0.25  # the score of a box that is printed or drawn
 
@@ -32,6 +33,7 @@ LEAST_SHOWN = 0.25  # the score of a box that is printed or drawn
     help=f"Leave out the boxes and classes that score less.  [default: {LEAST_SHOWN} for boxes, and with --json none]",
 )
 @click.option("--draw", metavar="OUT.png", help="Draw the boxes or the mask on the picture. For several, a folder.")
+@click.option("--max-tokens", type=click.IntRange(1), help="Where to cut a language model's answer short.")
 @flags.output_options
 def run(
     file: Path,
@@ -39,19 +41,28 @@ def run(
     texts: tuple[str, ...],
     min_score: float | None,
     draw: str | None,
+    max_tokens: int | None,
     as_json: bool,
     verbose: bool,
 ) -> int:
     """Run a file on pictures, recordings or text, and print its answers.
 
     A PATH may be a folder, or a text file with a sample on each line. A file with no task takes .npy and .npz files.
+    A language model, or its .litertlm bundle, chats on standard input if it is given neither PATH nor --text.
     """
     start_worker()
     from torch2tfl.runtime import ModelFile
-    from torch2tfl.tasks import task_in
+    from torch2tfl.tasks import in_bundle, is_bundle, task_in
 
-    model = ModelFile.in_place(file)
-    if task := task_in(file):
+    model, task = in_bundle(file) if is_bundle(file) else (ModelFile.in_place(file), task_in(file))
+    conversation = task.conversation(model) if task else None
+    if max_tokens and not conversation:
+        raise WrongUsage("--max-tokens is for a language model")
+    if task and conversation:
+        if draw or min_score is not None:
+            raise WrongUsage("--draw and --min-score have no effect on a language model")
+        results = _chat(task, conversation, _samples(task, paths, texts) if paths or texts else [], max_tokens, as_json)
+    elif task:
         samples = _samples(task, paths, texts)
         drawings = drawing_paths(draw, [sample.content for sample in samples], file) if draw else []
         results = _answers(model, task, samples, drawings, min_score, quiet=as_json, verbose=verbose)
@@ -116,6 +127,40 @@ def _answers(
             printer.finish(shown)
         kept = _above(answer, min_score, min_score)
         yield {"input": sample.name} | {key: value for key, value in kept.items() if key != "mask"}
+
+
+def _chat(
+    task: "BaseTask", conversation: "Conversation", samples: list["Sample"], most: int | None, quiet: bool
+) -> Iterator[dict[str, Any]]:
+    """Each sample is a chat of its own. Without any, the lines of standard input are the turns of one."""
+    from torch2tfl.report.answers import AnswerPrinter
+
+    turns: Iterable[Sample] = samples or _typed()
+    for sample in turns:
+        if samples:
+            conversation.restart()
+        printer = AnswerPrinter(sample.name if len(samples) > 1 and not quiet else "", False)
+        answer = conversation.run(task.decode(sample), (lambda piece: None) if quiet else printer.stream, most)
+        if not quiet:
+            printer.finish(answer)
+        if not answer["finished"] and not most:
+            print_notice("The answer is cut short, as the context is full.")
+        yield {"input": sample.name} | answer
+
+
+def _typed() -> Iterator["Sample"]:
+    from torch2tfl.tasks import Sample
+
+    while True:
+        if sys.stdin.isatty():
+            click.echo("> ", nl=False, err=True)
+        try:
+            if not (line := sys.stdin.readline()):
+                return
+        except UnicodeDecodeError:
+            raise ConversionError(f"standard input is not {sys.stdin.encoding} text") from None
+        if text := line.strip():
+            yield Sample(text, text=text)
 
 
 def _above(answer: "Answer", classes: float | None, boxes: float | None) -> "Answer":

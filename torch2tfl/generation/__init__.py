@@ -1,7 +1,9 @@
 """Causal language models from transformers, as files that prefill and decode, and as bundles for LiteRT-LM.
 
-`language_model.py` is what the pipeline sees of one. Only that and what it imports need transformers.
+What is offered here loads without torch. `language_model.py` and what it imports need transformers.
 """
 
-from torch2tfl.generation.bundle import Bundle, model_in
+from torch2tfl.generation.bundle import bundle_builder, read_bundle, write_bundle
+from torch2tfl.generation.chat import Chat, Conversation, chat_of
 from torch2tfl.generation.decoding import generates
+from torch2tfl.generation.generator import Generator

@@ -1,81 +1,106 @@
 """`.litertlm` bundles: the model, its tokenizer, its chat template and its stop tokens, for LiteRT-LM."""
 
 import functools
-import json
+import io
+import shutil
+import zipfile
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from torch2tfl.errors import ConversionError, as_refusal, require
-from torch2tfl.fileformat import temporary
-from torch2tfl.generation.chat_template import template_of
+from torch2tfl.fileformat import associated_files, temporary
+from torch2tfl.generation.chat import Chat
 from torch2tfl.generation.decoding import window_of
 from torch2tfl.runtime import ModelFile
 
-_builder = functools.partial(require, "litert-lm-builder", "a .litertlm file needs its builder")
+TOKENIZER_FILE = "tokenizer.json"  # in the zip of a bare file. A bundle has a section for it instead.
+_SIZE_BYTES = 8  # before a compressed tokenizer
+
+bundle_builder = functools.partial(require, "litert-lm-builder", "a .litertlm file needs its builder")
 
 
-class Bundle:
-    """All but the converted model. It is made first, so that what is missing shows before the long work."""
-
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._builder = _builder()
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ConversionError("a bundle needs the model's tokenizer, as a tokenizer.json, and there is none")
-        self._tokenizer = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        _keep_leading_spaces(self._tokenizer.get("decoder") or {})
-        self._template = template_of(tokenizer)
-        self._generation = model.generation_config
-        ends = self._generation.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id, self._template.end]
-        self._stops = [token for token in dict.fromkeys(ends) if token is not None]
-        self.notices = self._template.notices
-
-    def write(self, file: ModelFile, path: Path) -> None:
-        with temporary.folder() as folder, path.open("wb") as stream:
-            metadata, tokenizer = Path(folder, "metadata.pb"), Path(folder, "tokenizer.json")
-            metadata.write_bytes(self._metadata(window_of(file)[1]))
-            tokenizer.write_text(json.dumps(self._tokenizer, ensure_ascii=False), encoding="utf-8")
-            builder = self._builder.LitertLmFileBuilder()
-            builder.add_system_metadata(self._builder.Metadata("Authors", "torch2tfl", self._builder.DType.STRING))
-            builder.add_llm_metadata(str(metadata))
-            builder.add_hf_tokenizer(str(tokenizer))
-            builder.add_tflite_model(str(file.path), self._builder.TfLiteModelType.PREFILL_DECODE)
-            builder.build(stream)
-
-    def _metadata(self, context: int) -> bytes:
-        from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
-
-        metadata = LlmMetadata(max_num_tokens=context, jinja_prompt_template=self._template.text)
-        metadata.llm_model_type.generic_model.SetInParent()
-        if self._template.start is not None:
-            metadata.start_token.token_ids.ids.append(self._template.start)
-        for token in self._stops:
-            metadata.stop_tokens.add().token_ids.ids.append(token)
-        if (generation := self._generation).do_sample:
-            sampler = metadata.sampler_params
-            sampler.type, sampler.k, sampler.p = sampler.TOP_P, generation.top_k or 50, generation.top_p or 1.0
-            sampler.temperature = generation.temperature or 1.0
-        return metadata.SerializeToString()
+def write_bundle(file: ModelFile, chat: Chat, path: Path) -> None:
+    library = bundle_builder()
+    with temporary.folder() as folder, path.open("wb") as stream:
+        metadata, tokenizer, model = (Path(folder, name) for name in ("metadata.pb", TOKENIZER_FILE, "model.tflite"))
+        metadata.write_bytes(_metadata(chat, window_of(file)[1]).SerializeToString())
+        tokenizer.write_text(chat.tokenizer, encoding="utf-8")
+        shutil.copyfile(file.path, model)
+        _set_tokenizer(model, None)
+        builder = library.LitertLmFileBuilder()
+        builder.add_system_metadata(library.Metadata("Authors", "torch2tfl", library.DType.STRING))
+        builder.add_llm_metadata(str(metadata))
+        builder.add_hf_tokenizer(str(tokenizer))
+        builder.add_tflite_model(str(model), library.TfLiteModelType.PREFILL_DECODE)
+        builder.build(stream)
 
 
-def model_in(path: Path) -> ModelFile:
-    builder = _builder()
-    with temporary.folder() as folder:
-        with as_refusal(f"{path} is not a whole LiteRT-LM bundle"):
-            builder.unpack(str(path), str(folder))
-        if not (files := sorted(folder.glob("*prefill_decode*.tflite"))):
+def _metadata(chat: Chat, context: int) -> Any:
+    from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
+
+    metadata = LlmMetadata(max_num_tokens=context, jinja_prompt_template=chat.template)
+    metadata.llm_model_type.generic_model.SetInParent()
+    if chat.start is not None:
+        metadata.start_token.token_ids.ids.append(chat.start)
+    for token in chat.stops:
+        metadata.stop_tokens.add().token_ids.ids.append(token)
+    if chat.sampling:
+        sampler = metadata.sampler_params
+        sampler.type, sampler.k, sampler.p, sampler.temperature = sampler.TOP_P, *chat.sampling
+    return metadata
+
+
+def read_bundle(path: Path) -> tuple[ModelFile, Chat | None]:
+    """Its model, as the bare file that it was made from. Another converter's bundle may give no chat."""
+    library = bundle_builder()
+    from litert_lm_builder.litertlm_header_schema_py_generated import AnySectionDataType as Kind
+
+    peek, file = library.litertlm_peek, ModelFile()
+    with as_refusal(f"{path} is not a whole LiteRT-LM bundle"), path.open("rb") as stream:
+        header = peek.read_litertlm_header(str(path), io.StringIO()).SectionMetadata()
+        found = map(header.Objects, range(header.ObjectsLength()))
+        sections = {(one.DataType(), peek.get_model_type(one)): one for one in found}
+        if any(one.EndOffset() > path.stat().st_size for one in sections.values()):
+            raise EOFError("it is cut short")
+        if not (model := sections.get((Kind.TFLiteModel, library.TfLiteModelType.PREFILL_DECODE.value))):
             raise ConversionError(f"{path} holds no model that prefills and decodes")
-        try:
-            return ModelFile.copy_of(files[0])
-        except ConversionError as error:
-            raise ConversionError(error.summary.replace(str(files[0]), f"the model in {path}")) from error
+        with file.path.open("wb") as copy:
+            stream.seek(model.BeginOffset())
+            shutil.copyfileobj(stream, copy)
+            copy.truncate(model.EndOffset() - model.BeginOffset())
+        parts = [sections.get((kind, None)) for kind in (Kind.LlmMetadataProto, Kind.HF_Tokenizer_Zlib)]
+        chat = _chat(*(_bytes(stream, one) for one in parts)) if all(parts) else None
+        if chat:
+            _set_tokenizer(file.path, chat.tokenizer)
+    try:
+        file.signatures  # noqa: B018 - a damaged model is refused now
+    except ConversionError as error:
+        raise ConversionError(error.summary.replace(str(file.path), f"the model in {path}")) from error
+    return file, chat
 
 
-def _keep_leading_spaces(decoder: dict[str, Any]) -> None:
-    """The runtime decodes token by token, so a step that strips a text's first space would join all words."""
-    if decoder.get("type") == "Metaspace":
-        decoder["prepend_scheme"] = "never"
-    if decoder.get("type") == "Strip":
-        decoder["start"] = 0
-    for step in decoder.get("decoders", ()):
-        _keep_leading_spaces(step)
+def _bytes(stream: BinaryIO, section: Any) -> bytes:
+    stream.seek(section.BeginOffset())
+    return stream.read(section.EndOffset() - section.BeginOffset())
+
+
+def _chat(serialized: bytes, tokenizer: bytes) -> Chat:
+    from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
+
+    metadata = LlmMetadata.FromString(serialized)
+    start, sampler = next(iter(metadata.start_token.token_ids.ids), None), metadata.sampler_params
+    stops = [one.token_ids.ids[0] for one in metadata.stop_tokens if len(one.token_ids.ids) == 1]
+    sampling = (sampler.k, sampler.p, sampler.temperature) if metadata.HasField("sampler_params") else ()
+    text = zlib.decompress(tokenizer[_SIZE_BYTES:]).decode()
+    return Chat(text, metadata.jinja_prompt_template, start, stops, sampling)
+
+
+def _set_tokenizer(model: Path, tokenizer: str | None) -> None:
+    """Writes the zip at the end of the model anew."""
+    files = associated_files.read(model, [name for name in associated_files.sizes(model) if name != TOKENIZER_FILE])
+    with model.open("r+b") as stream:
+        if associated_files.sizes(model):
+            with zipfile.ZipFile(model) as archive:
+                stream.truncate(min(member.header_offset for member in archive.infolist()))
+        associated_files.append(stream, files | ({TOKENIZER_FILE: tokenizer.encode()} if tokenizer else {}))

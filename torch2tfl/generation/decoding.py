@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from torch2tfl.fileformat import temporary
-from torch2tfl.ir.lazy import Tensor, torch
 from torch2tfl.runtime import Isolated, LocalSession, ModelFile, Runner, default_threads
 
 DECODE, PREFILL_PREFIX = "decode", "prefill_"  # the names of the signatures, as LiteRT-LM wants them
@@ -43,8 +42,8 @@ class Decoder:
     def read(self, tokens: Sequence[int]) -> None:
         self._steps.call("read", [*map(int, tokens)])
 
-    def logits_after(self, token: int) -> Tensor:
-        return torch.from_numpy(self._steps.call("logits_after", int(token)))
+    def logits_after(self, token: int) -> np.ndarray:
+        return self._steps.call("logits_after", int(token))
 
 
 class _Steps:

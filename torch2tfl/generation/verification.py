@@ -37,8 +37,8 @@ def verify_generation(model: Any, tokenizer: Any, file: ModelFile, settings: Ver
     for length, (tokens, _) in zip(plans, runs, strict=True):
         decoder.restart()
         decoder.read(tokens[: length - 1])
-        results += map(decoder.logits_after, tokens[length - 1 : -1])
-    got, want = torch.stack(results), torch.cat([logits for _, logits in runs])
+        results.append(_logits(decoder, tokens[length - 1 : -1]))
+    got, want = torch.cat(results), torch.cat([logits for _, logits in runs])
     if got.shape != want.shape:
         raise ConversionError(f"the file has logits for {got.shape[1]} tokens, and the model for {want.shape[1]}")
     positions = [length - 1 + step for length, steps in plans.items() for step in range(steps)]
@@ -83,7 +83,11 @@ def _on_prose(model: Any, decoder: Decoder, prompt: list[int]) -> tuple[Tensor, 
         want = model(torch.tensor([prompt]), use_cache=False).logits[0, -PROSE_STEPS:]
     decoder.restart()
     decoder.read(prompt[:-PROSE_STEPS])
-    return torch.stack(list(map(decoder.logits_after, prompt[-PROSE_STEPS:]))), want
+    return _logits(decoder, prompt[-PROSE_STEPS:]), want
+
+
+def _logits(decoder: Decoder, tokens: Sequence[int]) -> Tensor:
+    return torch.stack([torch.from_numpy(decoder.logits_after(token)) for token in tokens])
 
 
 def _exactly(

@@ -13,7 +13,8 @@ halves, and `base.py` describes each method.
 """
 
 from torch2tfl.tasks.answers import Answer, Box, Class
-from torch2tfl.tasks.base import BaseTask, Call, Given, Measure, Wrapped
+from torch2tfl.tasks.base import BaseTask, Call, Conversation, Given, Measure, Wrapped
+from torch2tfl.tasks.bundles import in_bundle, is_bundle
 from torch2tfl.tasks.record import caller, records_of, task_in
 from torch2tfl.tasks.registry import recognised, task_for
 from torch2tfl.tasks.samples import PICTURES, Sample, TaskSamples, sample_of, samples_in

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE
 from torch2tfl.fileformat.standard_metadata import ModelMetadata
 from torch2tfl.options import Task
+from torch2tfl.runtime import ModelFile
 from torch2tfl.tasks.answers import Answer
 from torch2tfl.tasks.labels import LABELS_FILE
 from torch2tfl.tasks.samples import Medium, Sample
@@ -20,6 +23,14 @@ class Call(Protocol):
     """Runs a signature of the file, or the eager module in its place. Quantized inputs and outputs are floats here."""
 
     def __call__(self, inputs: Arrays, signature: str = DEFAULT_SIGNATURE) -> Arrays: ...
+
+
+class Conversation(Protocol):
+    """Each answer follows on from those before. It has at most `most` tokens."""
+
+    def run(self, decoded: Any, stream: Callable[[str], None] = ..., most: int | None = None) -> Answer: ...
+
+    def restart(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Wrapped:
-    """What is converted in the model's place. `model` is a module, or a mapping of signature names to programs.
+    """What is converted in the model's place. `model` is a module, programs by signature, or a `Generator`.
 
     `from_own` turns a calibration sample that was made for the bare model into one for this, and returns others as they
     are. `precise` are the paths of modules that stay float when the rest is quantized.
@@ -104,6 +115,14 @@ class BaseTask:
     def run(self, call: Call, decoded: Any, stream: Callable[[str], None] = lambda piece: None) -> Answer:
         """A task that generates hands each piece of its text to `stream` as it comes."""
         return self.interpret(call(self.prepare(decoded)), decoded)
+
+    def conversation(self, file: ModelFile) -> Conversation | None:
+        """A task that keeps a cache from turn to turn answers through this, and has no `run`."""
+        return None
+
+    def bundler(self) -> Callable[[ModelFile, Path], None]:
+        """What writes the file as a bundle for LiteRT-LM."""
+        raise ConversionError(f"only a language model makes a .litertlm bundle. For {self.name}, name a .tflite file.")
 
     def calibration_inputs(self, decoded: Any, signature: str) -> Iterator[Arrays]:
         """The inputs that a signature gets while the sample is run."""
