@@ -18,6 +18,7 @@ AUTO, TEXT_GENERATION = "auto", "text-generation"
 TASKS = (
     "image-classification",
     "image-segmentation",
+    "object-detection",
     "image-embedding",
     "text-classification",
     "text-embedding",

@@ -27,10 +27,12 @@ from torch2tfl.quantize import Host, Samples, is_quantized, per_signature, quant
 from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, Verdict
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
+from torch2tfl.sources import ultralytics
 from torch2tfl.sources.source import Source
 from torch2tfl.sources.task import for_task, with_wrapped_paths
 from torch2tfl.targets import Consequence, Runtime, Target, choose, clients
 from torch2tfl.tasks import PICTURES, records_of, task_in
+from torch2tfl.tasks.ultralytics import is_ultralytics
 from torch2tfl.transforms import run_passes
 from torch2tfl.verification import Background, matched, verify_signatures
 
@@ -103,8 +105,12 @@ def verify(
         task, source = recorded.options(), replace(source, task=recorded)
     if task is None and generates(file) and hasattr(source.model, "generate"):
         task = Task(TEXT_GENERATION)
+    source = ultralytics.adopted(source, always=bool(task))
     if task:
         source, calibration = for_task(source, task, calibration)
+    elif is_ultralytics(source.model):
+        inputs = [x for one in file.signatures.values() for x in one.interface.inputs.tensors]
+        source, calibration = ultralytics.as_in_file(source, inputs, calibration)
     if isinstance(source.model, Generator):
         return source.model.verify(file, settings)
     subject, real, spare = _subject(source), {}, {}
@@ -131,7 +137,7 @@ def _subject(source: Source) -> _Subject:
         return _Subject(model.name, model.programs, lambda file, how, known: model.verify(file, how))
     example = source.args, source.kwargs
     found = as_exportables(source.model, any(example))
-    judge = functools.partial(verify_signatures, found, example)
+    judge = functools.partial(verify_signatures, found, example, pairing=source.task.pairing() if source.task else None)
     return _Subject(title_of(found), lambda static: found, judge, example, source.dynamic_shapes)
 
 
@@ -139,6 +145,8 @@ class _Run:
     """From a source to a file. With `persevere`, a stage's refusal is noted, and the rest of the model goes on."""
 
     def __init__(self, source: Source, options: Options, progress: Progress, persevere: bool) -> None:
+        source = ultralytics.adopted(source, always=bool(options.task))
+        options = replace(options, quantize=ultralytics.with_float_decoding(source, options.quantization))
         if task := as_task(options.task):
             if options.dynamic_shapes is not None:
                 source = replace(source, dynamic_shapes=options.dynamic_shapes)
@@ -149,8 +157,16 @@ class _Run:
             if (asked := options.quantization) and not asked.integer_only:
                 layers = {**dict.fromkeys(source.precise, FLOAT.name), **asked.layers}
                 options = replace(options, quantize=replace(asked, layers=layers))
+        else:
+            source, calibration = ultralytics.for_its_client(source, options.calibration, options.channels_last)
+            options = replace(options, calibration=calibration)
         self.task, self.files = source.task, source.files
         integer_only = bool(options.quantization and options.quantization.integer_only)
+        if integer_only and self.task and self.task.float_outputs:
+            raise ConversionError(
+                f"{self.task.name} decodes its results in float, so it cannot be integer-only. "
+                "Leave that out, or convert the network without a task and decode in the app."
+            )
         if self.task and options.language and options.language.bundled:
             self.task.bundler()  # so that what is missing shows before the long work
         self.subject = _subject(source)
@@ -242,7 +258,8 @@ class _Run:
                     fitted = functools.partial(lowering.as_graph_takes, interface=interface, graph=graphs[key])
                     samples[key] = given and given.mapped(fitted)
                     random = [i for i, y in enumerate(interface.outputs.tensors) if y.name in interface.random_outputs]
-                    hosts[key] = Host(functools.partial(_runner, interface=interface), self.progress, random)
+                    floats = bool(self.task and self.task.float_outputs)
+                    hosts[key] = Host(functools.partial(_runner, interface=interface), self.progress, random, floats)
                 graphs, self.summary = quantize(graphs, self.options.quantization, self.target.kernels, samples, hosts)
         except ConversionError as error:
             if not self.persevere:

@@ -22,13 +22,19 @@ FEW_BOXES = 1000
 FEW_SAMPLES = 2  # up to this sampling ratio, roi_align needs no loop
 
 
-def _marks(boxes: Tensor, priority: Tensor, threshold: float) -> Tensor:
-    """1 for each box that has a positive priority and survives."""
+def _marks(boxes: Tensor, priority: Tensor, threshold: float, most: int = 0) -> Tensor:
+    """1 for each box that has a positive priority and survives, or for the first `most` of them."""
     above, size = np.float32(threshold), boxes.shape[0]
     if float(above) <= threshold:  # PyTorch drops a box above the threshold, and the kernel at it
         above = np.nextafter(above, FLOAT32.max) if above else FLOAT32.tiny
-    kept, count = tfl.non_max_suppression(boxes, priority, float(above), 0.0)
-    return tfl.scatter_nd(kept[:, None], (positions(size) < count).int(), shape=[size])
+    kept, count = tfl.non_max_suppression(boxes, priority, float(above), 0.0, most=most)
+    return tfl.scatter_nd(kept[:, None], (positions(kept.shape[0]) < count).int(), shape=[size])
+
+
+@register_by_name("torch2tfl_capture::nms_survivors")
+def nms_survivors(boxes: Tensor, eligible: Tensor, overlap: float, most: int) -> Tensor:
+    size = boxes.shape[0]
+    return _marks(boxes, ((size - positions(size)) * eligible).float(), overlap, most).float()
 
 
 @register_by_name("torchvision::nms")

@@ -82,3 +82,9 @@ def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
     count, kinds = rois.shape[0], maps.shape[1]
     torch._check(maps.shape[0] == count, lambda: "there should be one set of heatmaps for each box")
     return maps.new_empty(count, 3, kinds, dtype=torch.float32).mT, maps.new_empty(count, kinds, dtype=torch.float32)
+
+
+@_claim("torch2tfl.tasks.suppression")
+def nms_survivors(boxes: Tensor, eligible: Tensor, overlap: float, most: int) -> Tensor:
+    """It loops until no box is left."""
+    return boxes.new_empty(boxes.shape[0])

@@ -47,6 +47,7 @@ class Recipe:
     kernels: QuantizedKernels
     boundary: str = "float32"
     carried: str = "float32"
+    float_outputs: bool = False  # the boundary is that of the inputs alone
 
 
 def emit(graph: Graph, recipe: Recipe) -> Graph:
@@ -64,7 +65,8 @@ def emit(graph: Graph, recipe: Recipe) -> Graph:
     state = _carried(recipe, recipe.carried, graph.state, graph.inputs[inputs:], graph.outputs[outputs:])
     tables = {node.x for node, choice in recipe.plan.items() if choice.mode.integer and node.op is tfl.gather}
     emitter = _Emitter(recipe, tables, {})
-    takes, returns = map(at_boundary, graph.inputs[:inputs]), map(at_boundary, graph.outputs[:outputs])
+    takes = map(at_boundary, graph.inputs[:inputs])
+    returns = (None if recipe.float_outputs else at_boundary(y) for y in graph.outputs[:outputs])
     result = emitter.graph(graph, [*takes, *state], [*returns, *state])
     return replace(result, state=list(map(emitter.constant, graph.state, state)))
 

@@ -31,11 +31,12 @@ MOST_HELD_OUT = 32
 
 @dataclass(frozen=True)
 class Host:
-    """What the pipeline lends: the real interpreter, a progress bar, and which outputs are random."""
+    """What the pipeline lends: the real interpreter, a progress bar, and facts about the outputs."""
 
     load: Callable[[Graph], Call]
     progress: Callable[[str, int, int], None]
     random_outputs: list[int]
+    float_outputs: bool = False  # whatever the boundary is
 
 
 def quantize_graph(
@@ -70,7 +71,8 @@ def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Ho
 
     def build(plan: Plan) -> Graph:
         carried = options.modes[0].activations if options.integer_only else "float32"
-        return emit(graph, Recipe(plan, ranges, weights, planner.kernels, options.boundary, carried))
+        recipe = Recipe(plan, ranges, weights, planner.kernels, options.boundary, carried, host.float_outputs)
+        return emit(graph, recipe)
 
     options, before, statistics, snr = planner.options, _bytes(graph), None, None
     if static := any(mode.integer for mode in options.modes):

@@ -20,7 +20,9 @@ from torch2tfl.sources.python import load_python
 from torch2tfl.sources.randomness import RandomDraws, kept_generators, seed
 from torch2tfl.sources.saved import load_saved
 from torch2tfl.sources.source import Source
+from torch2tfl.sources.ultralytics import adopted
 from torch2tfl.sources.weights import load_weights, some
+from torch2tfl.tasks.ultralytics import is_yolo_object
 
 
 def load_source(arguments: Arguments) -> Source:
@@ -30,6 +32,10 @@ def load_source(arguments: Arguments) -> Source:
         if not isinstance(source.model, nn.Module):
             raise WrongUsage("--weights does not apply to exported programs. Load the weights before exporting.")
         source.notices += load_weights(source.model, arguments.weights, arguments.weights_key)
+    if arguments.model.kind == "saved":
+        source = adopted(source, always=True, model_args=arguments.model_args)
+    elif is_yolo_object(source.model) or not arguments.inputs:
+        source = adopted(source)
     if arguments.inputs:
         if is_signatures(source.model):
             raise WrongUsage("--input does not apply to signatures, which have the inputs that they were exported with")

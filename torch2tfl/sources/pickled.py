@@ -19,6 +19,7 @@ from torch2tfl.pytorch import HALVES, inert_pickle, replace_tensors
 from torch2tfl.sources.checkpoints import is_plain_pickle
 from torch2tfl.sources.scripts import Scripts
 from torch2tfl.sources.source import Source
+from torch2tfl.sources.ultralytics import note_training
 from torch2tfl.sources.weights import some
 
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
@@ -38,6 +39,7 @@ def load_pickled(path: Path, key: str | None) -> Source:
                 else torch.load(file, "cpu", reader, weights_only=False)
             )
         model, notices = _choose(contents, key, path)
+        note_training(model, contents)
         _move_to_cpu(model)
         replace_tensors(model, lambda x: x.float() if x.dtype in HALVES else x, parameters=True)
     source = Source(as_exportable(model))

@@ -21,13 +21,14 @@ from torch2tfl.sources.checksums import refuse_damaged
 from torch2tfl.sources.inputs import invented_like
 from torch2tfl.sources.pickled import load_pickled, no_model
 from torch2tfl.sources.source import Source
+from torch2tfl.sources.ultralytics import already_built
 
 
 def load_saved(arguments: Arguments) -> Source:
     path = Path(arguments.model.location)
     key = None if arguments.weights else arguments.weights_key
-    if arguments.model_args:
-        raise WrongUsage("a saved model is already built, so --model-arg does not apply to it")
+    if arguments.model_args.keys() - {"nms"}:
+        raise already_built()
     is_program = bool(archive_members(path) & {"archive_format", "serialized_exported_program.json"})
     if is_program or is_torchscript(path):
         if key is not None:

@@ -23,7 +23,7 @@ def for_task(source: Source, options: Task, calibration: Any, target: str = "cpu
         raise ConversionError("a task applies to one module or program, not to several signatures")
     given = _given(source, options, target)
     wrapped = task_for(given).wrap(given)
-    calibration, notices = _calibration(wrapped.task, calibration)
+    calibration, notices = calibration_of(wrapped.task, calibration)
     if wrapped.from_own and calibration is not None and not isinstance(calibration, TaskSamples):
         calibration = Adapted(calibration, wrapped.from_own)
     notices = [*source.notices, *wrapped.notices, *notices]
@@ -58,7 +58,7 @@ def _given(source: Source, options: Task, target: str) -> Given:
     return replace(given, sized=source.sized, untrained=source.untrained, target=target, recorded=source.task)
 
 
-def _calibration(task: BaseTask, data: Any) -> tuple[Any, list[str]]:
+def calibration_of(task: BaseTask, data: Any) -> tuple[Any, list[str]]:
     """A path that has no arrays has the task's samples, and so has an iterable of paths, strings or pictures."""
     if isinstance(data, str | os.PathLike):
         data = ArrayFiles(Path(data))

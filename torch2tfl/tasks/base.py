@@ -84,6 +84,7 @@ class BaseTask:
     medium: ClassVar[Medium]
     measure: ClassVar[Measure]
     settings: ClassVar[tuple[str, ...]] = ()  # the fields of `Task` that apply. Any other is refused.
+    float_outputs: ClassVar[bool] = False  # a quantized boundary applies to the inputs alone
 
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
@@ -131,6 +132,10 @@ class BaseTask:
     def compare(self, want: Answer, got: Answer) -> float:
         """1 if they agree, and down to 0."""
         raise NotImplementedError
+
+    def pairing(self) -> Callable[..., Any] | None:
+        """For outputs whose rows rounding may move: from a quantized file's and PyTorch's, to the parts to compare."""
+        return None
 
     def metadata(self) -> ModelMetadata | None:
         return None

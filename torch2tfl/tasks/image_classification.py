@@ -24,6 +24,8 @@ class ImageClassification(VisionTask):
         model = given.model
         if library_of(model) == "timm":
             return not is_timm_embedder(model)
+        if library_of(model) == "ultralytics":
+            return model.task == "classify"
         if family := family_of(model):
             return family not in ("detection", "segmentation", "video", "optical_flow")
         return transformers_head(model).startswith("ImageClassification")

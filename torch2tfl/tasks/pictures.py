@@ -89,3 +89,18 @@ def pixels_of(picture: Picture, shape: tuple[int, int, int], crop: float | None,
         box = (left, top, picture.width - left, picture.height - top)
     fitted = picture.resize((width, height), Image.Resampling[resample.upper()], box)
     return np.asarray(fitted.convert("L") if channels == 1 else fitted, np.float32).reshape(1, *shape)
+
+
+def letterbox(size: tuple[int, int], frame: tuple[int, int]) -> tuple[int, int, int, int]:
+    """Left, top, width and height of a picture that is fitted into the middle of a frame, in its own proportions."""
+    scale = min(frame[0] / size[0], frame[1] / size[1])
+    width, height = (max(1, round(side * scale)) for side in size)
+    return (frame[0] - width) // 2, (frame[1] - height) // 2, width, height
+
+
+def letterboxed(picture: Picture, shape: tuple[int, int, int]) -> np.ndarray:
+    """As `pixels_of`, with the whole picture between bars of the grey that YOLO models are trained with."""
+    left, top, width, height = letterbox(picture.size, (shape[1], shape[0]))
+    pixels = np.full((1, *shape), 114, np.float32)
+    pixels[:, top : top + height, left : left + width] = pixels_of(picture, (height, width, shape[2]), None, "bilinear")
+    return pixels

@@ -29,6 +29,8 @@ def library_of(model: Any) -> str:
     """Empty for a model of one's own."""
     if isinstance(getattr(model, "pretrained_cfg", None), dict):
         return "timm"
+    if type(model).__module__ == f"{__package__}.ultralytics":
+        return "ultralytics"
     packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     return next((name for name in ("transformers", "torchvision") if name in packages), "")
 
@@ -64,6 +66,8 @@ def preprocessing_of(given: Given) -> Preprocessing | None:
         return _from_processor(getattr(processor, "image_processor", processor))
     if library == "timm":
         return _from_timm(model.pretrained_cfg)
+    if library == "ultralytics":
+        return Preprocessing(crop=1.0)
     if library == "transformers":
         return _from_transformers(given)
     if family_of(model) == "detection":  # these normalise for themselves
@@ -93,6 +97,8 @@ def labels_of(given: Given) -> Sequence[str] | None:
     model, library = given.model, library_of(given.model)
     if library == "timm":
         return _timm_labels(model)
+    if library == "ultralytics":
+        return model.labels
     return (
         transformers_labels(model) if library == "transformers" else given.weights and given.weights.meta["categories"]
     )

@@ -11,6 +11,8 @@ from torch2tfl.ir import Origin
 from torch2tfl.options import VerifyOptions
 from torch2tfl.runtime import ModelFile, Runner, Session
 
+Pairing = Callable[[dict[str, Tensor], dict[str, Tensor]], tuple[dict[str, Tensor], dict[str, Tensor]]]
+
 
 @dataclass(frozen=True)
 class Job:
@@ -24,3 +26,4 @@ class Job:
     prelude: Callable[[Session], None] = lambda session: None  # brings a new interpreter to that state
     spare_samples: Sequence[Sequence[Tensor]] = ()  # further real inputs, for the ways that `samples` do not take
     origins: Sequence[Sequence[Origin]] = ()  # of each operator of each subgraph, where the conversion is at hand
+    pairing: Pairing | None = None  # picks the rows of a quantized file's outputs and of PyTorch's that belong together

@@ -16,7 +16,7 @@ from torch2tfl.options import VerifyOptions
 from torch2tfl.pytorch import in_eval_mode, replace_tensors
 from torch2tfl.results import Report, Ways
 from torch2tfl.runtime import ModelFile, Runner, Session
-from torch2tfl.verification.job import Job
+from torch2tfl.verification.job import Job, Pairing
 from torch2tfl.verification.reference import Arguments, ModelError, Reference, widened
 from torch2tfl.verification.verifier import verify_signature
 
@@ -42,13 +42,18 @@ def matched(sources: Mapping[str, Exportable], file: ModelFile) -> dict[str, Run
 
 
 def verify_signatures(
-    sources: Mapping[str, Exportable], arguments: Arguments, file: ModelFile, settings: VerifyOptions, known: Background
+    sources: Mapping[str, Exportable],
+    arguments: Arguments,
+    file: ModelFile,
+    settings: VerifyOptions,
+    known: Background,
+    pairing: Pairing | None = None,
 ) -> Report:
     signatures = matched(sources, file)
 
     def job(key: str) -> Job:
         given = sources[key], file, signatures[key], settings, known.samples.get(key, ()), arguments
-        return Job(*given, spare_samples=known.spare_samples.get(key, ()), origins=known.origins)
+        return Job(*given, spare_samples=known.spare_samples.get(key, ()), origins=known.origins, pairing=pairing)
 
     jobs = {key: job(key) for key in sources}
     if len(jobs) == 1:

@@ -13,6 +13,7 @@ RTOL = 2e-4
 ATOL_OF_TYPICAL = 2e-4
 ATOL_OF_USUAL = 1e-5  # of the typical value in the usual trial
 UNSTABLE = 3  # tolerances
+FLUSHED = 1e-36  # kernels give zero for what is near the smallest normal float32
 HUGE = 3e38  # some kernels give the largest float for infinity
 
 
@@ -53,6 +54,7 @@ def differing(
     if atol is None:
         scale = typical(want)
         atol = max(ATOL_OF_TYPICAL * scale, ATOL_OF_USUAL * usual) if scale else 1e-6
+        atol = max(atol, FLUSHED)
         if also_right and want.numel():
             # A few runs show only part of each element's spread, so allow the usual one everywhere, within reason.
             atol += min(2 * float((high - low).nan_to_num(0).median()), max(1e-2 * scale, 1e-5))

@@ -422,6 +422,8 @@ class _Verification:
         shapes = {name: by_name[name] for name in self.paths if name not in self.random}
         trials = [(self.trials[i].label, self.got[i], self.want[i]) for i in chosen]
         made_up = not self.real or not self.far.isdisjoint(chosen)
+        if pairing := self.job.pairing:
+            trials, shapes = [(label, *pairing(*both)) for label, *both in trials], dict.fromkeys(shapes, ())
         return judge_quantized(trials, shapes, self.ranked, dataclasses.replace(marks, made_up=made_up))
 
     def _far_faults(self, i: int, marks: snr.Marks) -> dict[str, snr.Judgement]:
@@ -442,6 +444,10 @@ class _Verification:
             return "all NaN"
         if not values.any():
             return "all zero"
+        if answers[0].numel() == 1 and any(
+            n > 1 and (values == n).all() for x in self.want[0].values() for n in x.shape
+        ):
+            return None  # the count of a table whose rows are all in use
         if values.numel() > 1 and (values == values[0]).all():
             return "constant"
         first, *others = (trial.inputs for trial in self.trials)
