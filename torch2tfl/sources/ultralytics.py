@@ -19,6 +19,9 @@ from torch2tfl.tasks.ultralytics import Yolo, is_ultralytics, is_yolo_object
 from torch2tfl.tasks.vision import VisionTask
 
 RECORD_FILE = "metadata.json"
+_BARE = (
+    "The bare network keeps its own outputs. For a file that Ultralytics runs, convert the YOLO object that holds it."
+)
 _WITH_BOXES = ("detect", "segment", "pose", "obb")
 
 
@@ -60,9 +63,9 @@ def with_float_decoding(source: Source, options: Quantization | None) -> Quantiz
 
 
 def for_its_client(source: Source, calibration: Calibration, channels_last: ChannelsLast) -> tuple[Source, Any]:
-    """Any source without a `Yolo` stays as it is. The calibration data may be pictures."""
+    """Any model but a `Yolo` stays as it is. The calibration data may be pictures."""
     if not isinstance(yolo := source.model, Yolo):
-        return source, calibration
+        return replace(source, notices=source.notices + [_BARE] * is_ultralytics(yolo)), calibration
     batch, channels, height, width = source.args[0].shape
     if not isinstance(channels_last, bool):
         raise ConversionError("Ultralytics reads all images of a file in one layout: give --channels-last no names")
