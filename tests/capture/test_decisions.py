@@ -1,59 +1,18 @@
 """Python that decides on tensors' values. Each model is run on inputs that go every way."""
 
-import copy
 import math
+import numbers
 import sys
-import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim
-from torch.utils._pytree import tree_leaves
 
 import torch2tfl
-from support.converting import assert_same
+from support.deciding import Net, follows, inputs
 from torch2tfl import ConversionError
-from torch2tfl.fileformat.reader import read_file
-from torch2tfl.model import file_of
 from torch2tfl.pytorch.decisions import exploration
-
-
-class Net(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        self.dense = nn.Linear(4, 4)
-        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(5))
-        for name, part in parts.items():
-            self.register_buffer(name, part) if isinstance(part, torch.Tensor) else setattr(self, name, part)
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-def inputs(*shape):
-    generator = torch.Generator().manual_seed(1)
-    steps = [(scale, shift) for scale in (0.1, 1, 3, 10) for shift in (0, 1, -1, 0, 0, 0)]
-    return [(torch.randn(shape, generator=generator) + shift) * scale for scale, shift in steps] + [torch.zeros(shape)]
-
-
-def follows(module, calls=None, **options):
-    """Returns how many IF operators the file has, and the notices."""
-    calls = calls or inputs(3, 4)
-    reference = copy.deepcopy(module).eval()
-    with warnings.catch_warnings(record=True) as notices:
-        warnings.simplefilter("always")
-        model = torch2tfl.convert(module, (calls[0],), verify=False, **options)
-    for number, x in enumerate(calls):
-        with torch.no_grad():
-            want = [torch.as_tensor(y) for y in tree_leaves(reference(x.clone()))]
-        assert_same([torch.as_tensor(y) for y in tree_leaves(model(x))], want, label=f"call {number}")
-    graphs = read_file(file_of(model).path).subgraphs
-    return sum(op.name == "IF" for graph in graphs for op in graph.operators), "\n".join(
-        str(n.message) for n in notices
-    )
-
 
 CASES = []
 
@@ -315,6 +274,38 @@ def nan_is_neither_less_nor_more(net, x):
     return x if x.sum().log().item() < 1 else -x
 
 
+@case(None)
+def identity_after_a_decision(net, x):
+    y = Gate()(x)
+    return x * 3 if y is x else y
+
+
+@case(None)
+def the_type_of_a_number(net, x):
+    size = 2 if x.sum() > 0 else 3
+    x, level = Gate()(x), x.mean().item()
+    return x * size + level if isinstance(size, int) and isinstance(level, numbers.Real) else x
+
+
+@case(None)
+def a_write_in_finally(net, x):
+    y = x * 1
+    try:
+        x = Gate()(Gate()(x) - 1)
+    finally:
+        y += 1
+    return x + y
+
+
+@case(1)
+def in_inference_mode(net, x):
+    with torch.inference_mode():
+        total = x.sum()
+        before = total.item()
+        total += 1
+        return x * before if total.item() > 0 else x
+
+
 # Integers and sizes that come from data.
 
 
@@ -339,6 +330,18 @@ def layers_named_by_found_rows(net, x):
     for found in (x[:, 0] > 0).nonzero():
         x = heads[f"head_{found[0]}"](x)
     return heads["head_" + str(x[0].argmax().item())](x)
+
+
+@case(None)
+def a_position_that_is_changed_in_place(net, x):
+    position = x[0, :2].argmax()
+    position += 2
+    return net.layers[position](x)
+
+
+@case(3)
+def a_count_is_bounded_by_its_mask(net, x):
+    return torch.cat([x] * (x[:, 0] > 0).sum().item() + [x]).sum(0)
 
 
 @case(0)
@@ -409,6 +412,14 @@ def one_way_learns_a_size(net, x):
     rows = x[x[:, 0] > 0]
     y = rows.view(2, 4)[1] if rows.shape[0] == 2 else x[0] * rows.shape[0]
     return y + rows.shape[0]
+
+
+@case(None)
+def a_length_that_was_static_before(net, x):
+    for _ in range(2):
+        x = x + len(x) + int(x.new_ones(()))
+        x = x[x[:, 0] > 1]
+    return x.sum(0)
 
 
 @pytest.mark.parametrize(("function", "branches"), CASES)
@@ -511,7 +522,7 @@ def unlike(net, x):
 
 
 def plain_number(net, x):
-    return torch.cat([x] * (x > 0).sum().item())
+    return torch.cat([x] * x.sum().long().item())
 
 
 def branching(net, x):

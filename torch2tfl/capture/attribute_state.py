@@ -192,6 +192,8 @@ class _Search:
         # A flag may say whether the state has been set up.
         set_once = [one for one in set_once if one.place in live]
         candidates = [moving + flags, [self._with_own_start(one) for one in moving + flags + set_once]]
+        if not dependence.is_complete:  # a few calls cannot show that zeros lead to the same decisions
+            candidates.reverse()
         candidates += [moving] if flags else []
         return next((one for one in candidates if moving and self._is_faithful(one)), [])
 

@@ -2,11 +2,12 @@
 
 The model is called eagerly, once with its Python state put back, as the file has it, and again with the state that
 earlier calls leave. What still changes after the first call is also aged, since a counter or a queue may show only
-after thousands of calls.
+after thousands of calls. A model that decides on values is sent on several courses, for both kinds of call.
 """
 
 import collections
 import enum
+import functools
 import itertools
 import warnings
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from torch2tfl.capture.exportable import Arguments, name_of
+from torch2tfl.capture.steering import PLAIN, Course, Steering, courses
 from torch2tfl.capture.watched_numbers import watched
 from torch2tfl.errors import ConversionError, Problem
 from torch2tfl.pytorch import Snapshot, in_eval_mode, pytrees, replace_tensors
@@ -50,7 +52,7 @@ def check(module: nn.Module, example: Arguments, changes: Changes) -> list[str]:
     with in_eval_mode(module, Owner.USER), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")
         replace_tensors(module, torch.clone, parameters=True)
-        names = _Experiment(module, changes.buffers).culprits(example)
+        names = _Experiment(module, changes).culprits(example)
     if names is None:
         unknown = "forward changes Python state, which the file does not keep. Whether that matters could not be tried."
         return [*notices, unknown]
@@ -84,37 +86,70 @@ class _State:
 
 
 class _Experiment:
-    def __init__(self, module: nn.Module, buffers: list[tuple[nn.Module, str]]) -> None:
-        self._module, self._buffers = module, buffers
+    def __init__(self, module: nn.Module, changes: Changes) -> None:
+        self._module, self._changes = module, changes
         self._generators = {one: x for one, x in Snapshot(module).contents.items() if isinstance(one, Draws)}
+        self._courses = courses(changes.deciding)
+        self._has_read = False  # whether the last call looked at a tensor's values
 
     def culprits(self, example: Arguments) -> list[str] | None:
         """The variables that change the results of later calls, or None if that cannot be told."""
-        start = _State(self._module)
-        for earlier, self._inputs in ((varied(example, 0), varied(example, 1)), (example, example)):
-            start.restore({})
-            if self._call(earlier) is not None:
+        origin = _State(self._module)
+        for self._earlier, self._inputs in ((varied(example, 0), varied(example, 1)), (example, example)):
+            if (start := self._begin(origin, PLAIN)) is not None:
                 break
         else:
             return None
-        first = _State(self._module)
-        if not (changed := first.differences(start)) and not start.differences(first):
-            return []
+        unseen = {id(one.thing) for one in self._changes.holders if one.owner != Owner.LIBRARY}
+        tried: list[list[str]] = []
+        for course in self._courses if self._has_read or self._changes.deciding else [PLAIN]:
+            if (start := start if course is PLAIN else self._begin(origin, course)) is None:
+                continue
+            unseen -= {id(one.thing) for one in start.snapshot.changed()}
+            first = _State(self._module)
+            if (changed := first.differences(start) or start.differences(first)) and changed not in tried:
+                tried.append(changed)
+                names = self._culprits(start, first, course)
+                if names or (names is None and course is PLAIN):
+                    return names
+        return None if unseen and self._changes.deciding else []
+
+    def _begin(self, origin: _State, course: Course) -> _State | None:
+        """Makes a first call, and returns the state before it."""
+        origin.restore({})
+        replace_tensors(self._module, torch.clone, parameters=False)
+        start = _State(self._module)
+        return None if self._call(self._earlier, course) is None else start
+
+    def _culprits(self, start: _State, first: _State, course: Course) -> list[str] | None:
+        """Of the variables that calls on this course change."""
+        changed = first.differences(start)
         # The file does keep buffers, and tensors that are changed in place. So all trials start from these.
-        self._kept = [(one, name, one._buffers.get(name)) for one, name in self._buffers]
-        if (expected := self._try(start, {})) is None:
+        self._kept = [(one, name, one._buffers.get(name)) for one, name in self._changes.buffers]
+        expected = functools.cache(lambda course: self._try(start, {}, course))
+        if expected(course) is None:
             return None
 
-        def upsets(state: _State, changes: dict[str, Any]) -> bool:
-            return (result := self._try(state, changes)) is not None and not same(result, expected)
+        def upsets(state: _State, changes: dict[str, Any]) -> Course | None:
+            """The course of a call that gives other results from this state."""
+            for one in self._courses:
+                result = self._try(state, {name: _copied(x) for name, x in changes.items()}, one)
+                has_read = self._has_read or self._changes.deciding
+                if result is not None and expected(one) is not None and not same(result, expected(one)):
+                    return one
+                if not has_read:
+                    break
+            return None
 
-        if not same(result := self._try(first, {}), expected):
-            if not same(self._try(start, {}), expected):  # it differs from call to call for some other reason
+        is_the_same = same(self._try(first, {}, course), expected(course))
+        second, may_differ = _State(self._module), self._has_read or self._changes.deciding
+        if later := (may_differ and upsets(first, {})) if is_the_same else course:
+            if not same(self._try(start, {}, later), expected(later)):  # it differs for some other reason
                 return None
-            undone = {name: start.values.get(name) for name in changed[:NAMES_TRIED]}
-            found = [name for name, x in undone.items() if not same(self._try(first, {name: _copied(x)}), result)]
+            result = self._try(first, {}, later)
+            undone = {name: _copied(start.values.get(name)) for name in changed[:NAMES_TRIED]}
+            found = [name for name, x in undone.items() if not same(self._try(first, {name: x}, later), result)]
             return found or changed or start.differences(first)
-        second = _State(self._module)
         moving = [name for name in second.differences(first) if not _is_written_in_place(start, first, name)]
         moving = [name for name in moving if not _is_kept(second.places[name], self._kept)]
         pairs = {name: (first.values.get(name), second.values[name]) for name in moving}
@@ -128,15 +163,18 @@ class _Experiment:
             ages += [age for age in dict.fromkeys(calls + turn for turn in turns) if age not in ages]
         return []
 
-    def _try(self, state: _State, changes: dict[str, Any]) -> list[Any] | None:
+    def _try(self, state: _State, changes: dict[str, Any], course: Course) -> list[Any] | None:
         state.restore(changes)
         for owner, name, tensor in self._kept:
             owner._buffers[name] = tensor
         replace_tensors(self._module, torch.clone, parameters=False)
-        return self._call(self._inputs)
+        return self._call(self._inputs, course)
 
-    def _call(self, arguments: Arguments) -> list[Any] | None:
-        return eager_call(self._module, arguments, self._generators)
+    def _call(self, arguments: Arguments, course: Course) -> list[Any] | None:
+        with Steering(self._changes.deciding, course.seed) as steering:
+            result = eager_call(self._module, course.inputs(arguments, self._earlier), self._generators)
+        self._has_read = steering.has_read
+        return result
 
 
 def eager_call(module: nn.Module, arguments: Arguments, generators: Mapping[Draws, Any]) -> list[Any] | None:

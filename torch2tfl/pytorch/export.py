@@ -68,9 +68,10 @@ def _export(
         stack.enter_context(vmap_patches())
         stack.enter_context(module_casts())
         stack.enter_context(_quiet())
+        stack.enter_context(_called(module))
         stack.enter_context(ao.as_floats(module))
         changes = stack.enter_context(monitored(module))
-        checks = stack.enter_context(following_decisions(module, changes.rebound)) if with_decisions else []
+        checks = stack.enter_context(following_decisions(module, changes)) if with_decisions else []
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))
             # The solver only words export's suggested fixes, and fails on some guards after the graph is complete.
@@ -145,6 +146,19 @@ def _spell_out_keywords(module: torch.nn.Module, kwargs: dict[str, Any]) -> None
         forward: Any = functools.partial(module.forward)
         forward.__signature__ = signature.replace(parameters=declared + gathered)
         module.forward = forward
+
+
+def _called(module: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """Export interprets a GraphModule, and so would pass by all that wraps its `_call_impl`."""
+    if not isinstance(module, torch.fx.GraphModule):
+        return contextlib.nullcontext()
+    run = torch.fx.Interpreter.run
+    vars(module).setdefault("_call_impl", lambda *args: run(torch.fx.Interpreter(module), *args))
+
+    def interpreted(interpreter: torch.fx.Interpreter, *args: Any, **kwargs: Any) -> Any:
+        return module._call_impl(*args) if interpreter.module is module else run(interpreter, *args, **kwargs)
+
+    return mock.patch.object(torch.fx.Interpreter, "run", interpreted)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 from unittest import mock
 
@@ -35,6 +36,7 @@ class Changes:
     buffers: list[tuple[torch.nn.Module, str]]  # those that it assigned to, which the program does follow
     stored: set[tuple[int, Any]] = field(default_factory=set)  # where it left tensors: a container's id, and a key
     rebound: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # a tensor, and its new `.data`
+    deciding: set[tuple[CodeType, int]] = field(default_factory=set)  # the lines that the program goes both ways at
 
 
 @contextlib.contextmanager

@@ -36,12 +36,5 @@ def as_floats(module: torch.nn.Module) -> Iterator[None]:
         yield
         return
     unpack_weights(module)
-    tensors, run = QuantizedTensors(module), torch.fx.Interpreter.run
-
-    def interpreted(interpreter: torch.fx.Interpreter, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(run, interpreter, *args, **kwargs)
-        return tensors.call(call) if interpreter.module is module else call()
-
-    vars(module)["_call_impl"] = functools.partial(tensors.call, module._call_impl)
-    with mock.patch.object(torch.fx.Interpreter, "run", interpreted):  # export does not call a GraphModule
-        yield
+    vars(module)["_call_impl"] = functools.partial(QuantizedTensors(module).call, module._call_impl)
+    yield

@@ -3,6 +3,7 @@
 import bisect
 import dis
 import functools
+import itertools
 from dataclasses import dataclass
 from types import CodeType
 
@@ -38,6 +39,15 @@ class Flow:
     def goes_straight_to_raise(self, offset: int) -> bool:
         rest = (step for at, step in self.instructions.items() if at >= self.at(offset).offset)
         return next(step for step in rest if step.opcode in _JUMPS or step.opname in _ENDS).opname == "RAISE_VARARGS"
+
+    @functools.cached_property
+    def compared(self) -> list[str]:
+        """The variables that `is` compares with each other."""
+        steps, names = list(self.instructions.values()), []
+        for at in (at for at, step in enumerate(steps) if step.opname == "IS_OP"):
+            loads = itertools.takewhile(lambda step: "LOAD_FAST" in step.opname, reversed(steps[at - 2 : at]))
+            names += [name for step in loads for name in _variables(step)]
+        return names
 
     def begins_statement(self, offset: int) -> bool:
         """Whether no value is half computed there. Python shows a frame's variables, but not its stack."""
@@ -86,6 +96,10 @@ def _after(step: dis.Instruction, stack: Stack, jump: bool) -> Stack:
     return tuple(slots)
 
 
+def _variables(step: dis.Instruction) -> tuple[str, ...]:
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
 def _live(
     code: CodeType, steps: list[dis.Instruction], following: dict[int, list[tuple[int, bool]]]
 ) -> dict[int, frozenset[str]]:
@@ -100,8 +114,9 @@ def _live(
             names = set().union(*(live[offset] for offset, _ in following[step.offset]))
             # From Python 3.13 one instruction may do two things, as STORE_FAST_LOAD_FAST does.
             verbs = [word for word in step.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
-            variables = step.argval if isinstance(step.argval, tuple) else [step.argval]
-            for verb, name in reversed(list(zip(verbs, variables, strict=False))) if "_FAST" in step.opname else ():
+            for verb, name in (
+                reversed(list(zip(verbs, _variables(step), strict=False))) if "_FAST" in step.opname else ()
+            ):
                 (names.add if verb == "LOAD" else names.discard)(name)
             caught = (live[one.target] for one in handlers if one.start <= step.offset < one.end)
             live[step.offset] = frozenset(names.union(always, *caught))

@@ -2,8 +2,8 @@
 
 import contextlib
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -42,6 +42,10 @@ class Constants:
 
     def written(self, nodes: Iterable[fx.Node]) -> set[Hashable]:
         return {memory for node in nodes for memory in self._written_by(node)}
+
+    def is_written_by(self, nodes: Iterable[fx.Node]) -> Callable[[fx.Node], bool]:
+        written = self.written(nodes)
+        return lambda node: self._memory(node) in written
 
     def value(self, node: fx.Node, path: list[fx.Node]) -> Any:
         """The node's real result once the nodes of `path` have run, or VARIES."""
@@ -97,7 +101,24 @@ class Constants:
             targets: list[fx.Node] = []
             written = [given.get(one.name) for one in schema if one.alias_info and one.alias_info.is_write]
             fx.node.map_arg(written, targets.append)
-            yield from map(self._memory, targets)
+            yield from self._with_sources(set(map(self._memory, targets)))
+
+    def _with_sources(self, memories: set[Hashable]) -> set[Hashable]:
+        """A branch's result is the very tensor that one of its ways ended with."""
+        waiting = list(memories)
+        while waiting:
+            node: Any = waiting.pop()
+            if (
+                isinstance(node, fx.Node)
+                and node.target is operator.getitem
+                and node.all_input_nodes[0].target is BRANCH
+            ):
+                branch, position = cast(Any, node.args)
+                sources = (ends[position] for ends in branch.args[1:])
+                new = {self._memory(one) for one in sources if isinstance(one, fx.Node)} - memories
+                memories |= new
+                waiting += new
+        return memories
 
 
 def _may_share(node: fx.Node) -> bool:

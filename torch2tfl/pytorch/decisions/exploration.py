@@ -22,6 +22,7 @@ from torch2tfl.pytorch.decisions.recorder import Recorder, plainly
 from torch2tfl.pytorch.decisions.runs import Context, Run, Unrepeatable
 from torch2tfl.pytorch.decisions.stand_ins import number_patches
 from torch2tfl.pytorch.decisions.ways import END, Choice, Decision, Event, Failure, Join, Return, Way
+from torch2tfl.pytorch.forward_monitor import Changes
 from torch2tfl.pytorch.holders import Owner
 from torch2tfl.pytorch.module_state import Snapshot
 
@@ -41,9 +42,9 @@ dtypes and ranks, and no None or text on only one."""
 
 
 @contextlib.contextmanager
-def following_decisions(module: torch.nn.Module, hidden: Any) -> Iterator[list[Problem]]:
+def following_decisions(module: torch.nn.Module, changes: Changes) -> Iterator[list[Problem]]:
     """Round an export of the module. Yields the places of the checks that the program does not make."""
-    explorer, evaluate = _Explorer(module, module._call_impl, hidden), SymNode.evaluate
+    explorer, evaluate = _Explorer(module, module._call_impl, changes), SymNode.evaluate
 
     def evaluated(number: SymNode, *args: Any, **kwargs: Any) -> Any:
         if explorer.run is None:
@@ -67,8 +68,8 @@ def following_decisions(module: torch.nn.Module, hidden: Any) -> Iterator[list[P
 
 
 class _Explorer:
-    def __init__(self, module: torch.nn.Module, call: Callable[..., Any], hidden: Any) -> None:
-        self._module, self._call, self._hidden = module, call, hidden
+    def __init__(self, module: torch.nn.Module, call: Callable[..., Any], changes: Changes) -> None:
+        self._module, self._call, self._changes = module, call, changes
         self._real = _stored(module)
         self._inside: dict[fx.Node, tuple[Any, list[fx.Node], list[fx.Node]]] = {}  # a branch's condition and ways
         self.checks: list[Problem] = []
@@ -86,7 +87,9 @@ class _Explorer:
         def forward() -> Any:  # the model may change a list or a dict that it is given
             return self._call(*_copied(args), **_copied(kwargs))
 
-        self._context = Context(forward, Snapshot(module, Owner.USER), recorder, constants, paths, self._hidden)
+        self._context = Context(
+            forward, Snapshot(module, Owner.USER), recorder, constants, paths, self._changes.rebound
+        )
         way = self._explore(first)
         if isinstance(way.end, Return):  # another way may have run last
             self._advance([], [], way)
@@ -99,20 +102,23 @@ class _Explorer:
 
     def _explore(self, first: fx.Node) -> Way:
         """Starts again where an assumption has proved wrong."""
-        constants, self._may_loosen, has_repeated = self._context.constants, True, False
+        constants, self._may_loosen, repeated_with = self._context.constants, True, -1
         while True:
             self.checks.clear()
+            self._context.numbers.clear()
             self._decisions, self._has_loosened = 0, False
             self._advance([], [], way := Way([]))
             while isinstance(way.end, Decision):
                 self._settle([], [], way, 1)
             with plainly():
                 state = constants.written(self._context.recorder.nodes_after(first)) & constants.assumed
+            error = way.end.error if isinstance(way.end, Failure) else None
             if state - constants.state:
                 constants.state |= state
-            elif isinstance(way.end, Failure) and isinstance(way.end.error, Unrepeatable) and not has_repeated:
-                has_repeated = True  # the first run may have imported or cached something
-            elif isinstance(way.end, Failure) and self._has_loosened:
+            elif isinstance(error, Unrepeatable) and repeated_with < len(self._context.lines):
+                # The first run may have imported or cached something, or passed a line that now has stand-ins.
+                repeated_with = len(self._context.lines)
+            elif error and self._has_loosened:
                 self._may_loosen = False
             else:
                 return way
@@ -159,6 +165,7 @@ class _Explorer:
                 return
             self._settle(*inner, min(waiting, key=lambda pair: pair[0])[1], depth + 1)
         place, met = found
+        self._changes.deciding.update(filter(None, [decision.line]))
         nodes, leaves = join(decision, met, self._context.recorder)
         ways = then.nodes[: met.then.nodes], otherwise.nodes[: met.otherwise.nodes]
         self._inside[nodes[0]] = decision.condition, *ways

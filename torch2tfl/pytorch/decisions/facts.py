@@ -1,19 +1,16 @@
 """What export has learnt of the numbers that come from data. What one way of a decision teaches must stay in it."""
 
 import math
-import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
-import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
-aten = torch.ops.aten
-_KEEPING = (aten.item, aten.select, aten.slice, aten.squeeze, aten.view, aten.reshape, aten.flatten, aten.detach)
-_POSITIONS = (aten.argmax, aten.argmin, aten.argsort, aten.multinomial, aten.nonzero)
-_RANKING = (aten.max, aten.min, aten.topk, aten.sort)
+from torch2tfl.pytorch.decisions.bounds import bounds_of
+
 _CACHED = ("_inner_evaluate_expr", "_maybe_guard_rel", "guard_or_defer_runtime_assert", "constrain_symbol_range")
 
 
@@ -48,24 +45,14 @@ class Knowledge:
             self.env.guard_or_defer_runtime_assert(condition if value else sympy.Not(condition), "a decision")
         self._steps[step] = self.now()
 
-    def bound_position(self, item: fx.Node) -> None:
-        """Export does not know that the result of `argmax` and its kind lies within the axis."""
-        number, node = item.meta["val"], item
-        while getattr(node.target, "overloadpacket", None) in _KEEPING or _is_part(node, aten.unbind):
-            node = node.all_input_nodes[0]
-        if not number.node.expr.is_Symbol:
-            return
-        if any(_is_part(node, op) for op in _RANKING) and node.args[1] == 1:
-            node = node.all_input_nodes[0]
-        elif getattr(node.target, "overloadpacket", None) not in _POSITIONS:
-            return
-        given: Any = dict(zip((one.name for one in node.target._schema.arguments), node.args, strict=False))  # type: ignore[union-attr]
-        shape, axis = given["self"].meta["val"].shape, (given | node.kwargs).get("dim")
-        if all(type(size) is int for size in shape):
-            is_flat = axis is None and node.target in (aten.argmax.default, aten.argmin.default)
-            sizes = [math.prod(shape)] if is_flat else shape if axis is None else [shape[axis]]
-            self.assume(number.node.expr >= 0, True)
-            self.assume(number.node.expr < max(sizes, default=1), True)
+    def bound(self, item: fx.Node, is_written: Callable[[fx.Node], bool]) -> None:
+        """Export does not know that the result of `argmax` lies within the axis, nor a count within the mask."""
+        if (symbol := item.meta["val"].node.expr).is_Symbol:
+            low, high = bounds_of(item, is_written)
+            if low > -math.inf:
+                self.assume(symbol >= low, True)
+            if high < math.inf:
+                self.assume(symbol <= high, True)
 
     def now(self) -> Facts:
         """The same object for as long as nothing is learnt."""
@@ -101,7 +88,3 @@ class Knowledge:
 
     def _version(self) -> Any:
         return self.env._version_counter, len(self.env.var_to_range), id(self.decided)
-
-
-def _is_part(node: fx.Node, op: Any) -> bool:
-    return node.target is operator.getitem and getattr(node.all_input_nodes[0].target, "overloadpacket", None) is op

@@ -13,7 +13,7 @@ from torch2tfl.pytorch.decisions.bytecode import flow_of
 from torch2tfl.pytorch.decisions.constants import VARIES
 from torch2tfl.pytorch.decisions.runs import Run
 from torch2tfl.pytorch.decisions.stand_ins import replaceable_in
-from torch2tfl.pytorch.decisions.ways import Choice, Decision, Values
+from torch2tfl.pytorch.decisions.ways import Choice, Decision
 
 MOST_VALUES = 64  # of an integer that Python needs as a plain number. Each is a way of its own.
 
@@ -71,7 +71,7 @@ def _decide(run: Run, condition: Any) -> tuple[bool, bool]:
         if len(found) < len(condition.free_symbols):
             run.refuse("decides on a number that no tensor of its own holds", "Compute the condition from a tensor.")
         sources = list(dict.fromkeys(node for node, _ in found.values()))
-        where = run.place(), run.places.position(), run.recorder.modules()
+        where = run.place(), run.places.line(), run.places.position(), run.recorder.modules()
         run.stop(Decision(condition, sources, *where, knowledge.now(), in_call=bool(run.call_start)))
     knowledge.assume(condition, choice.value)
     return choice.value, choice.is_past_the_end
@@ -87,14 +87,13 @@ def _sources(run: Run, expr: Any) -> dict[sympy.Symbol, tuple[fx.Node, int | Non
 
 def _without_constants(run: Run, expr: Any) -> Any:
     """For the items that operators take themselves, as `x.view(n)` does of a tensor `n`."""
-    if isinstance(run.upcoming(), Values) or (run.upcoming() is not None and not run.call_start):
-        numbers = run.replayed(Values).numbers
-    else:
-        numbers = {}
+    known = run.context.numbers
+    if not expr.free_symbols <= known.keys():
         for symbol, (node, axis) in _sources(run, expr).items():
             if (value := run.context.constants.value(node, run.nodes())) is not VARIES:
-                numbers[symbol] = sympy.sympify(value + 0 if axis is None else value.shape[axis])
-        run.way.events += [] if run.call_start else [Values(numbers)]
+                value = sympy.sympify(value + 0 if axis is None else value.shape[axis])
+            known.setdefault(symbol, value)
+    numbers = {symbol: known[symbol] for symbol in expr.free_symbols if known.get(symbol, VARIES) is not VARIES}
     for symbol, value in numbers.items():
         run.recorder.knowledge.assume(sympy.Eq(symbol, value), True)
     return expr.xreplace(numbers)

@@ -66,6 +66,9 @@ class Places:
             frame = frame.f_back
         return found[::-1]
 
+    def line(self) -> Line | None:
+        return next(((frame.f_code, frame.f_lineno) for frame in self.frames(sys._getframe())[::-1]), None)
+
     def position(self) -> list[tuple[int, ...]]:
         """How far the run has come. Of two positions, the greater is usually the later."""
         position = []

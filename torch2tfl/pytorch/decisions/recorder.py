@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -55,6 +55,11 @@ class Recorder:
             x.constant = None
         if slot := self.tracer.tensor_tracker.get(x):
             slot.constant = None
+
+    def note_writes(self, tensors: Iterable[Tensor]) -> None:
+        """A tensor remembers its item until its version changes, but one from inference mode has no version."""
+        with plainly():
+            self.fake_mode.epoch += any(x.is_inference() for x in tensors)
 
     def apply(self, effect: Effect) -> None:
         self.undoing.append(self.state_of(effect.tensor, bool(effect.geometry)))

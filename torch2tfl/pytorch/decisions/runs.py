@@ -56,6 +56,7 @@ class Context:
     modules: dict[int, str]  # the path of each
     hidden: Any  # state that is in no variable of the model's
     lines: dict[Line, list[str]] = field(default_factory=dict)
+    numbers: dict[sympy.Symbol, Any] = field(default_factory=dict)  # the values of constant symbols, or VARIES
 
 
 class Run(TorchFunctionMode):
@@ -123,7 +124,8 @@ class Run(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.has_ended:
+        if self.has_ended:  # as in a `finally`, whose writes the next run must not see
+            self.recorder.undoing += [self.recorder.state_of(x, _reshapes(func)) for x in _tensors((args, kwargs))]
             return func(*args, **kwargs)
         with self.places.paused():
             if func in _NUMBERS and not kwargs:
@@ -165,7 +167,7 @@ class Run(TorchFunctionMode):
         if self._aliases:
             args, kwargs = tree_map_only(Tensor, self._original, (args, kwargs))
         recorder, tensors = self.recorder, _tensors((args, kwargs))
-        reshapes = getattr(func, "__name__", "").partition(".")[0] in _RESHAPING
+        reshapes = _reshapes(func)
         before = [recorder.state_of(x, reshapes) for x in tensors]
         for x in tensors:
             recorder.forget_value(x)
@@ -178,6 +180,7 @@ class Run(TorchFunctionMode):
             after = [recorder.state_of(x, reshapes) for x in tensors]
             changed = [(old, new) for old, new in zip(before, after, strict=True) if old.slot is not new.slot]
             recorder.undoing += [old for old, _ in changed]
+            recorder.note_writes(old.tensor for old, _ in changed)
         for x in (results := _tensors(result)):
             recorder.forget_value(x)
         is_setting = (
@@ -198,7 +201,7 @@ class Run(TorchFunctionMode):
             if not isinstance(number := node.meta.get("val"), torch.SymInt):
                 return
             if (value := self.context.constants.value(node, self.nodes())) is VARIES:
-                self.recorder.knowledge.bound_position(node)
+                self.recorder.knowledge.bound(node, self.context.constants.is_written_by(self.nodes()))
             elif number.node.expr.free_symbols:
                 self.recorder.knowledge.assume(sympy.Eq(number.node.expr, value), True)
 
@@ -252,6 +255,10 @@ def _tensors(x: Any) -> list[Tensor]:
     if isinstance(x, list | tuple | dict):
         return [tensor for one in (x.values() if isinstance(x, dict) else x) for tensor in _tensors(one)]
     return [x] if isinstance(x, Tensor) else []
+
+
+def _reshapes(func: Any) -> bool:
+    return getattr(func, "__name__", "").partition(".")[0] in _RESHAPING
 
 
 def _own(result: Any) -> Any:

@@ -111,6 +111,15 @@ def number_patches(text_of: Callable[[Any, str], str]) -> Iterator[None]:
         is_models = in_model_code(caller) or caller.f_globals["__package__"] == __package__
         return text_of(n, spec) if is_models and from_data(n) else repr(n)
 
+    def attribute(n: Any, name: str) -> Any:
+        """`isinstance` asks for `__class__` where the type itself does not do."""
+        if name == "__class__":
+            caller: Any = sys._getframe(1)
+            caller = caller.f_back if caller.f_code.co_name == "__instancecheck__" else caller
+            if in_model_code(caller) and not caller.f_globals["__name__"].startswith("torch.") and from_data(n):
+                return n.node.pytype
+        return object.__getattribute__(n, name)
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(Tensor, "__iter__", rows))
         stack.enter_context(mock.patch.object(SymInt, "__hash__", as_key))
@@ -118,4 +127,5 @@ def number_patches(text_of: Callable[[Any, str], str]) -> Iterator[None]:
         for kind in (SymInt, SymFloat, SymBool):
             stack.enter_context(mock.patch.object(kind, "__format__", formatted))
             stack.enter_context(mock.patch.object(kind, "__str__", formatted))
+            stack.enter_context(mock.patch.object(kind, "__getattribute__", attribute))
         yield

@@ -53,6 +53,8 @@ class Variables:
         it has been asked for again.
         """
         walk, (*callers, frame) = _Walk(self._holders, self._record, new), frames
+        known = [*((one, one.f_locals) for one in callers), (frame, names)]
+        walk.compared = [own.get(name) for one, own in known for name in flow_of(one.f_code).compared]
         for name in sorted(flow_of(frame.f_code).live[frame.f_lasti] & names.keys()):
             if (value := walk.variable(name, names[name])) is not names[name]:
                 names[name] = value
@@ -86,6 +88,7 @@ class _Walk:
         self._holders, self._record, self._new = holders, record, new
         self._seen: dict[int, tuple[Any, Position]] = {}
         self.found: dict[Hashable, Variable] = {}
+        self.compared: list[Any] = []  # by `is`, which a branch's result would fail
 
     def variable(self, name: Hashable, value: Any, is_unchanged: bool = False) -> Any:
         self._name = name
@@ -106,7 +109,7 @@ class _Walk:
             if fixed:
                 note(self._record(x))
                 return x
-            note(Tensor if issubclass(kind, Tensor) else float)
+            note([at for at, one in enumerate(self.compared) if x is one] if issubclass(kind, Tensor) else float)
             self._variable.leaves.append(self._record(x))
             return self._new.get((self._name, len(self._variable.leaves) - 1), x)
         if issubclass(kind, _PLAIN + _UNIQUE) or id(x) in self._holders or id(_attributes(x)) in self._holders:
@@ -129,7 +132,10 @@ class _Walk:
         kind, note = type(x), self._variable.structure.append
         if issubclass(kind, dict):
             note(dict.__len__(x))
-            for key, old in list(dict.items(x)):
+            base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+            for key, old in list(base.items(x)):
+                if type(key) is str and key == "_call_impl":  # it is ours, and leads to all that we have recorded
+                    continue
                 self._visit(key, depth, fixed=True)
                 if (new := self._visit(old, depth)) is not old:
                     dict.__setitem__(x, key, new)

@@ -4,12 +4,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-import sympy
 from torch import Tensor, fx
 
 from torch2tfl.errors import Problem
 from torch2tfl.pytorch.decisions.facts import Facts
-from torch2tfl.pytorch.decisions.places import Place
+from torch2tfl.pytorch.decisions.places import Line, Place
 from torch2tfl.pytorch.decisions.variables import Position, Variable
 
 END: Place = "the end of forward"
@@ -20,6 +19,7 @@ class Decision:
     condition: Any  # a sympy expression
     sources: list[fx.Node]
     place: Problem
+    line: Line | None
     position: list[tuple[int, ...]]
     modules: Any  # export's stack of modules
     facts: Facts
@@ -65,13 +65,6 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Values:
-    """Of symbols that turned out to be constants."""
-
-    numbers: dict[sympy.Symbol, Any]
-
-
-@dataclass(frozen=True)
 class Join:
     decision: Decision
     place: Place
@@ -79,7 +72,7 @@ class Join:
     facts: Facts
 
 
-Event = Call | Choice | Values | Join
+Event = Call | Choice | Join
 
 
 @dataclass(frozen=True)
