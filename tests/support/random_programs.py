@@ -6,6 +6,7 @@ All of a function's tensors `a`, `b` and `c` have the input's shape, so any stat
 import copy
 import linecache
 import random
+import re
 import warnings
 
 import torch
@@ -112,9 +113,13 @@ STATEMENTS = [
 class _Writer:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.names = 0
+        self.names, self.is_rolled = 0, False
 
     def fill(self, templates):
+        if self.is_rolled:  # only tensors and numbers may change from round to round, and they may not share memory
+            templates = [
+                one for one in templates if not re.search(r"flag =|extra =|append|reverse|\w\} = \{u\}, ", one)
+            ]
         t, u = self.random.sample("abc", 2)
         numbers = {"j": self.random.randrange(2), "k": self.random.randrange(3), "v": self.random.choice([-0.3, 0.1])}
         return self.random.choice(templates).format(t=t, u=u, **numbers)
@@ -165,9 +170,13 @@ class _Writer:
                 [f"{i} = 0", f"while {i} < 2:", f"    {i} += 1"],
                 [f"{i} = 0", f"while {i} < 2 and {self.fill(TESTS)}:", f"    {i} += 1"],
                 [f"for {i} in range(int((b[0, :2] > 0).sum())):", f"    c = c + {i}"],
+                [f"{i} = a.abs() * 4", f"while {i}.max() > 1:", f"    {i} = {i} / 3"],
+                [f"{i} = a.abs() * 4", "for _ in range(500):", f"    {i} *= 0.3", f"    if {i}.max() < 1: break"],
             ]
         )
+        self.is_rolled = "abs" in head[0]
         lines = [*head, *self.inner(depth - 1, True, may_leave=False)]
+        self.is_rolled = False
         self.rounds = 1
         return [*lines, "else:", f"    {self.fill(STATEMENTS)}"] if self.random.random() < 0.15 else lines
 

@@ -19,6 +19,7 @@ from torch2tfl.pytorch.locations import in_model_code
 
 SEEDS = 8
 MOST_ANSWERS = 8  # on one line in one call, so that a loop ends
+MOST_ROUNDS = 10_000
 
 Lines = Collection[tuple[CodeType, int]]
 
@@ -71,6 +72,8 @@ class Steering(TorchFunctionMode):
             return result
         self.has_read, line = True, (frame.f_code, frame.f_lineno)
         self._turns[line] += 1
+        if self._turns[line] > MOST_ROUNDS:
+            raise RuntimeError("The model's loop does not end on inputs that we made up.")
         # A number may be read some lines before the decision.
         is_deciding = line in self._lines if func is Tensor.__bool__ else frame.f_code in self._codes
         if self._seed is None or not is_deciding or self._turns[line] > MOST_ANSWERS:

@@ -36,6 +36,15 @@ def either(condition: Any, then: Walk, otherwise: Walk) -> Sequence[Any]:
     return _like(regions.branch(_as_tensor(condition), side(then), side(otherwise)), results)
 
 
+def rounds(one_round: Walk, start: Sequence[Any], writes: bool) -> Sequence[Any]:
+    """As `regions.rounds`, where what is carried may be numbers."""
+
+    def body(*state: Tensor) -> list[Tensor]:
+        return list(map(_as_tensor, one_round(*_like(state, start))))
+
+    return _like(regions.rounds(body, list(map(_as_tensor, start)), writes), start)
+
+
 def _cond(walk: Walk, condition: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> Sequence[Any]:
     return either(condition, lambda: walk(then, *operands), lambda: walk(otherwise, *operands))
 

@@ -18,7 +18,7 @@ from torch2tfl.decomps.tracing.tensor import traced
 from torch2tfl.errors import Unsupported
 from torch2tfl.ir import current_builder
 from torch2tfl.ir.sizes import is_symbolic, simplified
-from torch2tfl.pytorch.decisions import branch_of, sources_of, way_of
+from torch2tfl.pytorch.decisions import Loop, branch_of, sources_of, way_of
 
 
 class _Arithmetic(PythonReferenceAnalysis):
@@ -66,6 +66,8 @@ class Scope:
     def branch(self, node: fx.Node) -> Sequence[Any]:
         branch, origin = branch_of(node), current_builder().origin
         assert branch
+        if isinstance(branch, Loop):
+            return self._loop(node, branch)
 
         def side(way: int, results: Any) -> Callable[[], Any]:
             def run() -> Any:
@@ -79,6 +81,20 @@ class Scope:
 
         ways = side(branch.then, node.args[1]), side(branch.otherwise, node.args[2])
         return higher_order.either(self._condition(branch.condition), *ways)
+
+    def _loop(self, node: fx.Node, loop: Loop) -> Sequence[Any]:
+        origin, (entry, *rest) = current_builder().origin, self.ways[loop.body]
+
+        def one_round(*carried: Any) -> Any:
+            scope = replace(self, values=self.values | {entry: carried}, numbers=dict(self.numbers), is_outermost=False)
+            for one in rest:
+                scope._compute(one)
+            ends = fx.node.map_arg(node.args[2], scope.read)
+            current_builder().origin = origin
+            return ends
+
+        start: Any = fx.node.map_arg(node.args[1], self.read)
+        return higher_order.rounds(one_round, start, loop.writes)
 
     def _compute(self, node: fx.Node) -> None:
         self.values[node] = value = self.compute(node, self)

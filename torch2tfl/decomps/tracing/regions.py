@@ -1,5 +1,6 @@
 """Branches and loops in the file, from Python functions. The functions may use any tensor or size around them."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,8 +10,18 @@ from torch import Tensor
 
 from torch2tfl.decomps.operands import as_tensor
 from torch2tfl.decomps.tracing.symbols import SYMBOLS
-from torch2tfl.decomps.tracing.tensor import contents, emit, narrowed, traced, untraced, value_of, wrap
-from torch2tfl.decomps.tracing.ways import Pair, join, trace_way
+from torch2tfl.decomps.tracing.tensor import (
+    JOURNAL,
+    Unknown,
+    contents,
+    emit,
+    narrowed,
+    traced,
+    untraced,
+    value_of,
+    wrap,
+)
+from torch2tfl.decomps.tracing.ways import Pair, join, link, trace_way
 from torch2tfl.errors import Unsupported
 from torch2tfl.ir import Builder, Constant, Graph, Value, current_builder, with_inputs
 from torch2tfl.ir.sizes import Size, ceil_div, static, symbols_in
@@ -41,6 +52,39 @@ def loop(condition: Callable[..., Tensor], body: Region, carried: Sequence[Tenso
     (test, step), captured = _close([test, _trace(body, carried)])
     step = replace(step, outputs=step.outputs + step.inputs[len(carried) :])
     return list(emit(tfl.while_, [*carried, *map(wrap, captured)], condition=test, body=step)[: len(carried)])
+
+
+def rounds(body: Region, start: Sequence[Tensor], writes: bool) -> list[Tensor]:
+    """`*carried, goes_on = body(*carried)` until that says no, and then gives back what it got.
+
+    With `writes`, it may change tensors from outside in place. The last round's writes are taken back.
+    """
+    sketch = trace_way(lambda: body(*(wrap(Value(x.shape, x.dtype)) for x in start))) if writes else None
+    cells = []
+    for cell, value in sketch.written.items() if sketch else ():
+        if isinstance(value, Unknown):
+            cell.replace(value)
+        else:
+            cells.append(cell)
+
+    def step(_: Tensor, *state: Tensor) -> list[Tensor]:
+        for cell, x in zip(cells, state, strict=False):
+            cell.replace(value_of(x))
+        *carried, goes_on = (traced(y).cell.copy() for y in body(*(x.clone() for x in state[len(cells) :])))
+        kept = [torch.where(goes_on, wrap(cell.value), x) for cell, x in zip(cells, state, strict=False)]
+        if journal := JOURNAL.get():
+            journal.undo()
+        return [goes_on, *kept, *carried]
+
+    results = loop(lambda goes_on, *_: goes_on, step, [torch.tensor(True), *(wrap(one.value) for one in cells), *start])
+    for cell, y in zip(cells, results[1:], strict=False):
+        cell.replace(value_of(y))
+    results = results[1 + len(cells) :]
+    # In PyTorch a result may be the tensor that it started as, or one that another variable held.
+    for y, x in itertools.product(map(traced, results), map(traced, (*start, *results))):
+        for shared in (x.cell.base, *x.cell.memory.twins) if (x.dtype, x.ndim) == (y.dtype, y.ndim) else ():
+            link(y.cell, shared, identical=False)
+    return results
 
 
 def repeat(count: Size | Tensor, body: Region, carried: Sequence[Tensor]) -> list[Tensor]:

@@ -44,6 +44,11 @@ class Journal:
     cells: dict["Cell", tuple[Value, int]] = field(default_factory=dict)
     reshaped: dict[int, tuple["Traced", "Cell"]] = field(default_factory=dict)  # by id, as == compares elements
 
+    def undo(self) -> None:
+        """Of the writes."""
+        while self.cells:
+            cell, (cell.value, cell.seen) = self.cells.popitem()
+
 
 JOURNAL: ContextVar[Journal | None] = ContextVar("journal", default=None)
 

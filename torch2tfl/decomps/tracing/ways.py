@@ -52,8 +52,7 @@ def trace_way(function: Callable[[], Sequence[Tensor]]) -> Way:
     finally:
         for x, cell in list(journal.reshaped.values()):
             x.become(cell)
-        for cell, before in journal.cells.items():
-            cell.value, cell.seen = before
+        journal.undo()
         JOURNAL.reset(token)
 
 
@@ -133,10 +132,10 @@ def _link_twins(results: dict[Cell, tuple[Cell, Cell]], journals: tuple[Journal,
             for shared, identical in {base: True, **base.memory.twins}.items():
                 others = by_base.get(shared, {}) | ({} if shared.home is journal else {shared: True})
                 for one, other in itertools.product(own, others):
-                    _link(one, other, identical and own[one] and others[other])
+                    link(one, other, identical and own[one] and others[other])
 
 
-def _link(a: Cell, b: Cell, identical: bool) -> None:
+def link(a: Cell, b: Cell, identical: bool) -> None:
     if a is not b:
         a.memory.twins[b] = b.memory.twins[a] = identical and a.memory.twins.get(b, True)
 

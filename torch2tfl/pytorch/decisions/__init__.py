@@ -2,8 +2,9 @@
 
 `forward` runs many times within one export. A `Run` replays what earlier ones recorded, which traces nothing, and then
 traces on to the next decision. The `Explorer` sends a run each way from there, and joins the ways at the first
-statement that both reach with variables that differ only in their tensors. `branches` says how a program holds them.
+statement that both reach with variables that differ only in their tensors. A loop whose decisions nest without
+end is rolled: one round is traced on fresh values. `branches` says how a program holds all that.
 """
 
-from torch2tfl.pytorch.decisions.branches import ANYWHERE, Branch, Undecidable, branch_of, sources_of, way_of
+from torch2tfl.pytorch.decisions.branches import ANYWHERE, Branch, Loop, Undecidable, branch_of, sources_of, way_of
 from torch2tfl.pytorch.decisions.exploration import following_decisions

@@ -27,6 +27,18 @@ class Branch:
     otherwise: int
 
 
+@dataclass(frozen=True)
+class Loop:
+    """Its node takes the first values of what it carries, and those after a round, with whether that came back.
+
+    The first node of the way `body` gives the values that a round begins with. A round that does not come back has no
+    effect: the nodes after the loop make it again.
+    """
+
+    body: int
+    writes: bool  # whether a round may change tensors in place
+
+
 class Undecidable(Exception):
     """A decision that cannot be followed. `reason` goes on from the model's name."""
 
@@ -39,7 +51,7 @@ def way_of(node: fx.Node) -> int | None:
     return node.meta.get("way")
 
 
-def branch_of(node: fx.Node) -> Branch | None:
+def branch_of(node: fx.Node) -> Branch | Loop | None:
     return node.meta.get("branch")
 
 

@@ -49,6 +49,20 @@ class Flow:
             names += [name for step in loads for name in _variables(step)]
         return names
 
+    @functools.cached_property
+    def loops(self) -> dict[int, range]:
+        """The offsets within each loop, by its head: the statement that every round begins with."""
+        jumps = [one for one in self.instructions.values() if one.opcode in _JUMPS and one.argval <= one.offset]
+        jumps = [one for one in jumps if one.offset in self.stacks and self.begins_statement(one.argval)]
+        loops: dict[int, range] = {}
+        for jump in jumps:
+            # A `while` has its condition twice, and its `continue` goes to the first.
+            ends = (one for one in jumps if self.lines[one.offset] == self.lines[jump.argval])
+            head = max([jump.argval, *(one.argval for one in ends)])
+            known = loops.get(head, range(head, head))
+            loops[head] = range(min(known.start, jump.argval), max(known.stop, jump.offset + 1))
+        return loops
+
     def begins_statement(self, offset: int) -> bool:
         """Whether no value is half computed there. Python shows a frame's variables, but not its stack."""
         return None not in self.stacks.get(offset, (None,))

@@ -81,8 +81,7 @@ class Constants:
         if node.op != "call_function":
             return self._real(node) is None or self._memory(node) in self.state
         if isinstance(node.target, OpOverload):
-            is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-            return is_random or node.target.namespace not in ("aten", "prims")
+            return is_random(node) or node.target.namespace not in ("aten", "prims")
         return getattr(node.target, "__module__", None) not in ("_operator", "math", "torch")
 
     def _memory(self, node: fx.Node) -> Hashable:
@@ -119,6 +118,10 @@ class Constants:
                 memories |= new
                 waiting += new
         return memories
+
+
+def is_random(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
 
 
 def _may_share(node: fx.Node) -> bool:

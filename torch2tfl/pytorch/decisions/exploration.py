@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -14,14 +14,28 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torch2tfl.errors import Problem
 from torch2tfl.pytorch.decisions import guards
-from torch2tfl.pytorch.decisions.branches import ANYWHERE, Branch, Undecidable
-from torch2tfl.pytorch.decisions.constants import Constants
-from torch2tfl.pytorch.decisions.joins import Meeting, join, meeting
+from torch2tfl.pytorch.decisions.branches import ANYWHERE, Branch, Loop, Undecidable
+from torch2tfl.pytorch.decisions.constants import Constants, is_random
+from torch2tfl.pytorch.decisions.joins import Leaf, Meeting, join, meeting
 from torch2tfl.pytorch.decisions.places import Place
 from torch2tfl.pytorch.decisions.recorder import Recorder, plainly
+from torch2tfl.pytorch.decisions.rolling import Replanned, Rolling
 from torch2tfl.pytorch.decisions.runs import Context, Run, Unrepeatable
 from torch2tfl.pytorch.decisions.stand_ins import number_patches
-from torch2tfl.pytorch.decisions.ways import END, Choice, Decision, Event, Failure, Join, Return, Way
+from torch2tfl.pytorch.decisions.variables import Position
+from torch2tfl.pytorch.decisions.ways import (
+    END,
+    CameBack,
+    Choice,
+    Decision,
+    Event,
+    Failure,
+    Join,
+    Return,
+    Round,
+    Uncarried,
+    Way,
+)
 from torch2tfl.pytorch.forward_monitor import Changes
 from torch2tfl.pytorch.holders import Owner
 from torch2tfl.pytorch.module_state import Snapshot
@@ -31,8 +45,8 @@ MOST_DECISIONS = 2048
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ENDLESS = f"""\
-A loop is unrolled, up to {DEEPEST} rounds. Give it a bound, as in `for _ in range(100): ... break`,
-or use torch.while_loop."""
+A loop stays one in the file if its rounds change only numbers, and tensors that keep their shapes, and draw nothing
+at random. Any other is unrolled, up to {DEEPEST} rounds. Fill a tensor in place of a list, or give the loop a bound."""
 _TOO_MANY = """\
 After a decision, the ways go on as one only once their variables differ in nothing but tensors and numbers.
 Keep lists equally long and flags out of variables, or use torch.where."""
@@ -72,6 +86,7 @@ class _Explorer:
         self._module, self._call, self._changes = module, call, changes
         self._real = _stored(module)
         self._inside: dict[fx.Node, tuple[Any, list[fx.Node], list[fx.Node]]] = {}  # a branch's condition and ways
+        self._loops: dict[fx.Node, tuple[list[fx.Node], bool]] = {}  # a loop's body, and whether that writes
         self.checks: list[Problem] = []
         self.run: Run | None = None
 
@@ -90,6 +105,7 @@ class _Explorer:
         self._context = Context(
             forward, Snapshot(module, Owner.USER), recorder, constants, paths, self._changes.rebound
         )
+        self._rolling = Rolling(self._context)
         way = self._explore(first)
         if isinstance(way.end, Return):  # another way may have run last
             self._advance([], [], way)
@@ -107,9 +123,10 @@ class _Explorer:
             self.checks.clear()
             self._context.numbers.clear()
             self._decisions, self._has_loosened = 0, False
-            self._advance([], [], way := Way([]))
-            while isinstance(way.end, Decision):
-                self._settle([], [], way, 1)
+            try:
+                self._finish([], [], way := Way([]), ())
+            except Replanned:
+                continue
             with plainly():
                 state = constants.written(self._context.recorder.nodes_after(first)) & constants.assumed
             error = way.end.error if isinstance(way.end, Failure) else None
@@ -123,6 +140,11 @@ class _Explorer:
             else:
                 return way
 
+    def _finish(self, script: list[Event], path: list[fx.Node], way: Way, outer: tuple[Decision, ...]) -> None:
+        self._advance(script, path, way)
+        while isinstance(way.end, Decision):
+            self._settle(script, path, way, outer)
+
     def _advance(self, script: list[Event], path: list[fx.Node], way: Way) -> None:
         """Until the way ends. A run stops early where a line needs stand-ins."""
         lines = None
@@ -133,17 +155,24 @@ class _Explorer:
                 self._variables = self.run.variables
             finally:
                 self.run = None
+        if isinstance(way.end, Failure) and isinstance(way.end.error, Uncarried) and not way.end.error.leaves:
+            self._rolling.give_up(way.end.error.head)
 
-    def _settle(self, script: list[Event], path: list[fx.Node], way: Way, depth: int) -> None:
-        """Takes a way past the decision that it has stopped at."""
+    def _settle(self, script: list[Event], path: list[fx.Node], way: Way, outer: tuple[Decision, ...]) -> None:
+        """Takes a way past the decision that it has stopped at, which lies within the `outer` ones."""
         decision = way.end
         assert isinstance(decision, Decision)
         self._decisions += 1
-        if depth > DEEPEST:
+        if len(outer) >= DEEPEST:
             raise Undecidable("has a loop with no bound in sight", decision.place, _ENDLESS)
         if self._decisions > MOST_DECISIONS:
             raise Undecidable(f"has more than {MOST_DECISIONS} decisions to follow", decision.place, _TOO_MANY)
         inner = [*script, *way.events], [*path, *way.nodes]
+        if decision.head:
+            self._roll(inner, decision, way, (*outer, decision))
+            self._advance(script, path, way)
+            return
+        self._rolling.consider((*outer, decision))
         self._advance(*inner, then := Way([Choice(decision, True)]))
         is_past_the_end = isinstance(then.end, Failure) and isinstance(then.end.error, IndexError) and not then.nodes
         self._advance(*inner, otherwise := Way([Choice(decision, False, is_past_the_end)], then))
@@ -156,14 +185,15 @@ class _Explorer:
                 way.end = fault
                 return
             if failures:
-                self.checks += [failures[0].place] * (failures[0].place not in self.checks)
+                is_new = failures[0].place not in self.checks and not isinstance(failures[0].error, CameBack)
+                self.checks += [failures[0].place] * is_new
                 way.go_on(otherwise if then.end is failures[0] else then)
                 return
             if not waiting:
                 reason = "returns results of different kinds on the two ways of a decision"
                 way.end = Failure(Undecidable(reason, decision.place, _UNLIKE), decision.place)
                 return
-            self._settle(*inner, min(waiting, key=lambda pair: pair[0])[1], depth + 1)
+            self._settle(*inner, min(waiting, key=lambda pair: pair[0])[1], (*outer, decision))
         place, met = found
         self._changes.deciding.update(filter(None, [decision.line]))
         nodes, leaves = join(decision, met, self._context.recorder)
@@ -175,6 +205,47 @@ class _Explorer:
         way.events += [*otherwise.events[: met.otherwise.events], Join(decision, place, leaves, facts)]
         way.nodes += nodes
         self._advance(script, path, way)
+
+    def _roll(
+        self, inner: tuple[list[Event], list[fx.Node]], start: Decision, way: Way, outer: tuple[Decision, ...]
+    ) -> None:
+        """Traces a round until it is known what the loop carries, and what it writes to."""
+        assert start.head
+        recorder, constants = self._context.recorder, self._context.constants
+        carried: dict[Position, Leaf] = {}
+        written: set[Hashable] = set()
+        while True:
+            self._advance(*inner, Way([]))  # the tensors stand for the nodes that they have at the head
+            entry, leaves = self._rolling.fresh(start, carried, None)
+            constants.written_in[entry[0]] = written
+            body = Way([Round(start, leaves, recorder.knowledge.now(), is_last=False)], nodes=list(entry))
+            self._finish(*inner, body, outer)
+            if isinstance(body.end, Failure) and isinstance(body.end.error, Uncarried):
+                carried |= body.end.error.leaves
+                continue
+            if isinstance(body.end, Failure):
+                self._rolling.give_up(start.head)
+            with plainly():
+                if not (new := constants.written(body.nodes) - written - set(self._within(body.nodes[len(entry) :]))):
+                    break
+            if not new.isdisjoint(entry):
+                self._rolling.give_up(start.head)
+            written = written | new
+        self._advance(*inner, body)
+        assert isinstance(body.end, Return)
+        if any(map(is_random, self._within(body.nodes))):  # the last round would draw anew
+            self._rolling.give_up(start.head)
+        nodes, leaves = self._rolling.fresh(start, carried, body.end.result)
+        self._loops[nodes[0]], constants.written_in[nodes[0]] = (body.nodes, bool(written)), written
+        way.events.append(Round(start, leaves, recorder.knowledge.now(), is_last=True))
+        way.nodes += nodes
+
+    def _within(self, nodes: list[fx.Node]) -> Iterator[fx.Node]:
+        waiting = list(nodes)
+        while waiting:
+            yield (node := waiting.pop())
+            waiting += itertools.chain(*self._inside[node][1:]) if node in self._inside else ()
+            waiting += self._loops[node][0] if node in self._loops else ()
 
     def _meeting(self, then: Way, otherwise: Way, known: dict[Place, Meeting | None]) -> tuple[Place, Meeting] | None:
         """The first that is exact. Sizes and numbers become dynamic only where the ways would else multiply."""
@@ -203,6 +274,11 @@ class _Explorer:
                 for number, nodes in zip((branch.then, branch.otherwise), sides, strict=True):
                     ways |= dict.fromkeys(nodes, number)
                     waiting += nodes
+            elif node in self._loops:
+                nodes, writes = self._loops[node]
+                node.meta["branch"] = loop = Loop(next(numbers), writes)
+                ways |= dict.fromkeys(nodes, loop.body)
+                waiting += nodes
         for node in reversed(made):
             node.meta["way"] = ways.get(node, ANYWHERE)
             if not node.users and (node.op == "get_attr" or (node not in ways and node not in returned)):

@@ -6,14 +6,15 @@ from types import FrameType
 from typing import Any
 
 import sympy
+import torch
 from torch import fx
 
 from torch2tfl.pytorch.decisions.branches import sources_of
 from torch2tfl.pytorch.decisions.bytecode import flow_of
 from torch2tfl.pytorch.decisions.constants import VARIES
 from torch2tfl.pytorch.decisions.runs import Run
-from torch2tfl.pytorch.decisions.stand_ins import replaceable_in
-from torch2tfl.pytorch.decisions.ways import Choice, Decision
+from torch2tfl.pytorch.decisions.stand_ins import replaceable_at
+from torch2tfl.pytorch.decisions.ways import Choice
 
 MOST_VALUES = 64  # of an integer that Python needs as a plain number. Each is a way of its own.
 
@@ -34,7 +35,7 @@ def answer(run: Run, number: Any) -> bool | int | float:
     frames = run.places.frames(sys._getframe())
     if frames and not run.call_start:
         line = frames[-1].f_code, frames[-1].f_lineno
-        if line not in run.context.lines and (names := replaceable_in(frames[-1])):
+        if line not in run.context.lines and (names := replaceable_at(*line, frames[-1].f_globals)):
             run.context.lines[line] = names
             run.stop(None)
     if number.pytype is int:
@@ -42,7 +43,7 @@ def answer(run: Run, number: Any) -> bool | int | float:
             value = next((n for n in values[:-1] if _decide(run, sympy.Eq(expr, n))[0]), values[-1])
             run.recorder.knowledge.assume(sympy.Eq(expr, value), True)
             return value
-        if frames and not run.call_start and _subscripts(frames[-1]):
+        if frames and not run.call_start and _subscripts(frames[-1]) and not _is_carried(run, expr):
             return _position(run, expr)
     run.refuse("needs a tensor's value as a plain Python number", _PLAIN_NUMBER)
 
@@ -70,9 +71,7 @@ def _decide(run: Run, condition: Any) -> tuple[bool, bool]:
         found = _sources(run, condition)
         if len(found) < len(condition.free_symbols):
             run.refuse("decides on a number that no tensor of its own holds", "Compute the condition from a tensor.")
-        sources = list(dict.fromkeys(node for node, _ in found.values()))
-        where = run.place(), run.places.line(), run.places.position(), run.recorder.modules()
-        run.stop(Decision(condition, sources, *where, knowledge.now(), in_call=bool(run.call_start)))
+        run.stop(run.decision(condition, list(dict.fromkeys(node for node, _ in found.values()))))
     knowledge.assume(condition, choice.value)
     return choice.value, choice.is_past_the_end
 
@@ -104,6 +103,12 @@ def _possible_values(run: Run, expr: Any) -> range | None:
     if bounds.lower.is_Integer and bounds.upper.is_Integer and bounds.upper - bounds.lower < MOST_VALUES:
         return range(bounds.lower, bounds.upper + 1)
     return None
+
+
+def _is_carried(run: Run, expr: Any) -> bool:
+    """A loop that goes through a list is better unrolled."""
+    carried = run.body[0].leaves.values() if run.body else ()
+    return any(isinstance(n, torch.SymInt) and n.node.expr in expr.free_symbols for n in carried)
 
 
 def _subscripts(frame: FrameType) -> bool:

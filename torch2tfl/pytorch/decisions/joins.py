@@ -1,7 +1,8 @@
 """Whether two ways can go on as one from a place, and the values that they then go on with."""
 
 import collections
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,18 +93,30 @@ def meeting(then: Arrival, otherwise: Arrival, variables: Variables) -> Meeting 
 
 def join(decision: Decision, met: Meeting, recorder: Recorder) -> tuple[list[fx.Node], dict[Position, Any]]:
     """Adds the `branch` node, which comes first, and those that unpack it. Returns these and its results."""
-    tracer, pairs = recorder.tracer, list(dict.fromkeys(met.pairs.values()))
+    pairs = list(dict.fromkeys(met.pairs.values()))
     operands = [[one.node or recorder.argument(one.value) for one in side] for side in zip(*pairs, strict=True)]
     recorder.knowledge.restore(decision.facts)
-    with plainly(), disable_proxy_modes_tracing(), recorder.knowledge.env.ignore_fresh_unbacked_symbols():
+    with untraced(recorder):
         results = {pair: _result(*pair, met, recorder.knowledge.env) for pair in pairs}
+    nodes = add_branch(decision, operands or [[], []], list(results.values()), recorder)
+    return nodes, {position: results[pair] for position, pair in met.pairs.items()}
+
+
+@contextlib.contextmanager
+def untraced(recorder: Recorder) -> Iterator[None]:
+    with plainly(), disable_proxy_modes_tracing(), recorder.knowledge.env.ignore_fresh_unbacked_symbols():
+        yield
+
+
+def add_branch(decision: Decision, operands: list[list[Any]], results: list[Any], recorder: Recorder) -> list[fx.Node]:
+    tracer = recorder.tracer
     last, tracer.module_stack = recorder.last_node(), collections.OrderedDict(decision.modules)
-    node = tracer.create_node("call_function", BRANCH, (decision.sources, *(operands or ([], []))), {})
+    node = tracer.create_node("call_function", BRANCH, (decision.sources, *operands), {})
     with plainly():
-        track_tensor_tree(list(results.values()), tracer.proxy(node), constant=None, tracer=tracer)
+        track_tensor_tree(results, tracer.proxy(node), constant=None, tracer=tracer)
     place = decision.place
     node.meta["stack_trace"] = f'File "{place.file}", line {place.line}, in forward\n    {place.code}'
-    return recorder.nodes_after(last), {position: results[pair] for position, pair in met.pairs.items()}
+    return recorder.nodes_after(last)
 
 
 def _result(a: Leaf, b: Leaf, met: Meeting, env: Any) -> Any:

@@ -59,7 +59,11 @@ class Recorder:
     def note_writes(self, tensors: Iterable[Tensor]) -> None:
         """A tensor remembers its item until its version changes, but one from inference mode has no version."""
         with plainly():
-            self.fake_mode.epoch += any(x.is_inference() for x in tensors)
+            if any(x.is_inference() for x in tensors):
+                self.forget_items()
+
+    def forget_items(self) -> None:
+        self.fake_mode.epoch += 1
 
     def apply(self, effect: Effect) -> None:
         self.undoing.append(self.state_of(effect.tensor, bool(effect.geometry)))
@@ -72,7 +76,7 @@ class Recorder:
 
     def rewind(self) -> None:
         if self.undoing:  # a tensor remembers its item and its count of nonzeros, which a write may have changed
-            self.fake_mode.epoch += 1
+            self.forget_items()
         while self.undoing:
             self._put(self.undoing.pop())
         self.knowledge.restore(self._first_facts)

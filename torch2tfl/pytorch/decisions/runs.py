@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -18,10 +18,24 @@ from torch2tfl.pytorch.decisions.branches import Undecidable
 from torch2tfl.pytorch.decisions.bytecode import flow_of
 from torch2tfl.pytorch.decisions.constants import VARIES, Constants, for_real
 from torch2tfl.pytorch.decisions.joins import Leaf, leaf_of, meeting
-from torch2tfl.pytorch.decisions.places import Line, Place, Places
+from torch2tfl.pytorch.decisions.places import Head, Line, Place, Places
 from torch2tfl.pytorch.decisions.recorder import Recorder, plainly
 from torch2tfl.pytorch.decisions.variables import Position, Variable, Variables
-from torch2tfl.pytorch.decisions.ways import END, Arrival, Call, Choice, Decision, Event, Failure, Join, Return, Way
+from torch2tfl.pytorch.decisions.ways import (
+    END,
+    Arrival,
+    Call,
+    CameBack,
+    Choice,
+    Decision,
+    Event,
+    Failure,
+    Join,
+    Return,
+    Round,
+    Uncarried,
+    Way,
+)
 from torch2tfl.pytorch.locations import in_model_code, locate
 from torch2tfl.pytorch.module_state import Snapshot
 
@@ -56,6 +70,7 @@ class Context:
     modules: dict[int, str]  # the path of each
     hidden: Any  # state that is in no variable of the model's
     lines: dict[Line, list[str]] = field(default_factory=dict)
+    rolled: dict[Head, int] = field(default_factory=dict)  # loops, and how many of their rounds are unrolled first
     numbers: dict[sympy.Symbol, Any] = field(default_factory=dict)  # the values of constant symbols, or VARIES
 
 
@@ -69,6 +84,7 @@ class Run(TorchFunctionMode):
         self.variables = Variables(context.start, self._leaf, context.hidden)
         self.call_start: fx.Node | None = None  # the last node before the torch function that is running
         self.has_ended = False
+        self.body: tuple[Round, FrameType] | None = None  # of the rolled loop whose round this run traces
         self.has_blank_text = False  # in place of a number, so an error may be of our own making
         self._script, self._path, self._done = [*script, *way.events], path, 0
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
@@ -77,7 +93,7 @@ class Run(TorchFunctionMode):
     def go(self) -> None:
         self.context.start.restore()
         self.recorder.rewind()
-        self.places = Places(sys._getframe(), self._on_place, self.context.lines)
+        self.places = Places(sys._getframe(), self, self.context.lines, self.context.rolled)
         try:
             with self.places.watching(), self:
                 result = self.context.forward()
@@ -218,10 +234,57 @@ class Run(TorchFunctionMode):
     def _leaf(self, x: Any) -> Leaf:
         return leaf_of(self._original(x), self.recorder)
 
-    def _on_place(self, place: Place, frame: FrameType) -> None:
+    def decision(self, condition: Any, sources: list[fx.Node]) -> Decision:
+        where = self.place(), self.places.line(), self.places.position(), self.recorder.modules()
+        loops = self.places.turns(), {frame.f_code: frame.f_globals for frame in self.places.frames(sys._getframe())}
+        return Decision(condition, sources, *where, self.recorder.knowledge.now(), bool(self.call_start), *loops)
+
+    def on_place(self, place: Place, frame: FrameType, names: dict[str, Any]) -> None:
         if not self.has_ended:
-            names = frame.f_locals
             self._arrive(place, lambda new: self.variables.at(self.places.frames(frame), names, new))
+
+    def on_loop_start(self, head: Head, frame: FrameType, names: dict[str, Any]) -> None:
+        if self.has_ended:
+            return
+        if (event := self.replayed(Round)) is None:
+            arrival = self._at_head(frame, names, {})
+            self.stop(replace(self.decision(None, []), head=head, arrival=arrival))
+        self._at_head(frame, names, event.leaves)
+        self.recorder.knowledge.restore(event.facts)
+        self.recorder.forget_items()
+        if not event.is_last:
+            self.body = event, frame
+
+    def on_coming_back(self, head: Head, frame: FrameType, names: dict[str, Any]) -> None:
+        if self.has_ended:
+            return
+        if not (body := self._body_at(head, frame)):
+            self.stop(Failure(CameBack(), self.place(), is_check=True))
+        assert body.start.arrival
+        arrival = self._at_head(frame, names, {})
+        with plainly():
+            met = meeting(body.start.arrival, arrival, self.variables)
+        if met is None or not met.pairs.keys() <= body.leaves.keys():
+            self.stop(
+                Failure(Uncarried(head, {at: a for at, (a, _) in met.pairs.items()} if met else {}), self.place())
+            )
+        ends = {at: arrival.variables.get(at[0]) or self.variables.untouched(at[0]) for at in body.leaves}
+        self._on_end([*(one.leaves[at[1]].value for at, one in ends.items() if one), True])
+
+    def on_leaving(self, head: Head, frame: FrameType) -> None:
+        if not self.has_ended and (body := self._body_at(head, frame)):
+            self._on_end([*body.leaves.values(), False])
+
+    def _body_at(self, head: Head, frame: FrameType) -> Round | None:
+        return self.body[0] if self.body and self.body[1] is frame and self.body[0].start.head == head else None
+
+    def _at_head(self, frame: FrameType, names: dict[str, Any], new: dict[Position, Any]) -> Arrival:
+        counter = self.places.counters.get(frame, {}).get(frame.f_lasti)
+        if counter is None and flow_of(frame.f_code).at(frame.f_lasti).opname == "FOR_ITER":
+            self.stop(Failure(Uncarried((frame.f_code, frame.f_lasti), {}), self.place()))
+        with plainly():
+            variables = self.variables.at(self.places.frames(frame), names, new, counter)
+        return Arrival(0, 0, variables, self.recorder.knowledge.now())
 
     def _on_end(self, result: Any) -> None:
         def read(new: dict[Position, Any]) -> dict[Hashable, Variable]:

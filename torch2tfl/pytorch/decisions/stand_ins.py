@@ -7,8 +7,9 @@ import builtins
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType, SimpleNamespace
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -20,6 +21,9 @@ from torch2tfl.pytorch.decisions.bytecode import flow_of
 from torch2tfl.pytorch.locations import in_model_code
 from torch2tfl.pytorch.numpy_arrays import TracedArray
 
+LONGEST_UNROLLED = 32  # of a `for` over a plain range with a `break`
+
+_COUNTERS: ContextVar[dict[FrameType, dict[int, "Counter"]]] = ContextVar("counters")
 _MATH = "sqrt exp log log2 log10 sin cos tan atan tanh isnan isinf isfinite"
 
 
@@ -27,13 +31,13 @@ def from_data(x: Any) -> bool:
     return isinstance(x, SymInt | SymFloat | SymBool) and bool(free_unbacked_symbols(x))
 
 
-def replaceable_in(frame: FrameType) -> list[str]:
-    """Those that the present line uses."""
-    flow = flow_of(frame.f_code)
-    steps = (step for offset, step in flow.instructions.items() if flow.lines[offset] == frame.f_lineno)
+def replaceable_at(code: CodeType, line: int, globals_: Mapping[str, Any]) -> list[str]:
+    """Those that the line uses."""
+    flow = flow_of(code)
+    steps = (step for offset, step in flow.instructions.items() if flow.lines[offset] == line)
     names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     own = {name: getattr(builtins, name, math) for name in STAND_INS if name in names}
-    return [name for name, original in own.items() if frame.f_globals.get(name, original) is original]
+    return [name for name, original in own.items() if globals_.get(name, original) is original]
 
 
 def _number(x: Any) -> Any:
@@ -67,11 +71,20 @@ def _len(x: Any) -> Any:
     return length if from_data(length) else int(length)
 
 
-def _counting(*bounds: Any) -> Iterator[Any]:
-    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    while start < stop if step > 0 else start > stop:
-        yield start
-        start = start + step
+class Counter:
+    """An iterator over a range, whose position a rolled loop can carry."""
+
+    def __init__(self, *bounds: Any) -> None:
+        self.position, self.stop, self.step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+
+    def __iter__(self) -> "Counter":
+        return self
+
+    def __next__(self) -> Any:
+        if not (self.position < self.stop if self.step > 0 else self.position > self.stop):
+            raise StopIteration
+        number, self.position = self.position, self.position + self.step
+        return number
 
 
 class _Range:
@@ -79,7 +92,31 @@ class _Range:
         self.bounds = bounds
 
     def __iter__(self) -> Iterator[Any]:
-        return _counting(*self.bounds)
+        counter, frame = Counter(*self.bounds), sys._getframe(1)
+        if flow_of(frame.f_code).at(frame.f_lasti).opname == "GET_ITER":
+            head = min(offset for offset in flow_of(frame.f_code).instructions if offset > frame.f_lasti)
+            _COUNTERS.get().setdefault(frame, {})[head] = counter
+        return counter
+
+
+def _range(*bounds: Any) -> Any:
+    """A long one that a `for` runs over may have to be rolled."""
+    numbers, frame = list(map(_number, bounds)), sys._getframe(2)
+    if any(map(from_data, numbers)):
+        return _Range(*numbers)
+    plain, flow = range(*numbers), flow_of(frame.f_code)
+    following = next(step for offset, step in flow.instructions.items() if offset > frame.f_lasti)
+    is_long = following.opname == "GET_ITER" and len(plain) > LONGEST_UNROLLED
+    return _Range(plain.start, plain.stop, plain.step) if is_long else plain
+
+
+@contextlib.contextmanager
+def counting_into(counters: dict[FrameType, dict[int, Counter]]) -> Iterator[None]:
+    token = _COUNTERS.set(counters)
+    try:
+        yield
+    finally:
+        _COUNTERS.reset(token)
 
 
 def _function(name: str) -> Callable[..., Any]:
@@ -89,7 +126,7 @@ def _function(name: str) -> Callable[..., Any]:
 STAND_INS = {
     "int": _like(int, _conversion(int, torch.sym_int), SymInt),
     "float": _like(float, _conversion(float, torch.sym_float), SymFloat),
-    "range": _like(range, _conversion(range, _Range), _Range),
+    "range": _like(range, _range, _Range),
     "len": _len,
     "math": SimpleNamespace(**vars(math) | {name: _function(name) for name in _MATH.split()}),
 }
@@ -101,7 +138,7 @@ def number_patches(text_of: Callable[[Any, str], str]) -> Iterator[None]:
     iterate, hash_of = Tensor.__iter__, SymInt.__hash__
 
     def rows(x: Tensor) -> Iterator[Tensor]:
-        return map(x.__getitem__, _counting(x.shape[0])) if x.ndim and from_data(x.shape[0]) else iterate(x)
+        return map(x.__getitem__, Counter(x.shape[0])) if x.ndim and from_data(x.shape[0]) else iterate(x)
 
     def as_key(n: SymInt) -> int:
         return hash(n.__index__()) if in_model_code(sys._getframe(1)) and from_data(n) else hash_of(n)

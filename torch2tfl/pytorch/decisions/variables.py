@@ -45,12 +45,12 @@ class Variables:
         self._holders = {id(holder.thing) for holder in start.contents}
 
     def at(
-        self, frames: list[FrameType], names: dict[str, Any], new: Mapping[Position, Any]
+        self, frames: list[FrameType], names: dict[str, Any], new: Mapping[Position, Any], counter: Any = None
     ) -> dict[Hashable, Variable]:
         """All that the rest of the run can read, with `new` leaves put in.
 
         `names` is the last frame's `f_locals`. Python copies it back when that frame's trace function returns, unless
-        it has been asked for again.
+        it has been asked for again. `counter` is the iterator of a `for`, which no name holds.
         """
         walk, (*callers, frame) = _Walk(self._holders, self._record, new), frames
         known = [*((one, one.f_locals) for one in callers), (frame, names)]
@@ -61,7 +61,7 @@ class Variables:
         # A caller's variables are what they were at the decision, but what is in them may have changed.
         for depth, caller in enumerate(callers):
             walk.variable(depth, list(caller.f_locals.values()), is_unchanged=True)
-        walk.variable("hidden state", self._hidden)
+        walk.variable("hidden state", (self._hidden, counter))
         changed = set(self._start.changed()) | {name for name, _ in new}
         for holder in filter(changed.__contains__, self._start.contents):
             if isinstance(holder, Slots | Items) and not is_derived(holder, self._start.contents[holder]):

@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from torch import Tensor, fx
 
 from torch2tfl.errors import Problem
 from torch2tfl.pytorch.decisions.facts import Facts
-from torch2tfl.pytorch.decisions.places import Line, Place
+from torch2tfl.pytorch.decisions.places import Head, Line, Place
 from torch2tfl.pytorch.decisions.variables import Position, Variable
 
 END: Place = "the end of forward"
@@ -24,6 +25,10 @@ class Decision:
     modules: Any  # export's stack of modules
     facts: Facts
     in_call: bool  # of a torch function
+    turns: dict[Head, int]  # of the loops round it, outermost first
+    globals: dict[CodeType, dict[str, Any]]  # of the functions under way
+    head: Head | None = None  # it is no choice of two ways, but the start of this rolled loop
+    arrival: "Arrival | None" = None  # at that head
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,28 @@ class Join:
     facts: Facts
 
 
-Event = Call | Choice | Join
+@dataclass(frozen=True)
+class Round:
+    """A rolled loop goes on from its head with these leaves."""
+
+    start: Decision
+    leaves: dict[Position, Any]
+    facts: Facts
+    is_last: bool  # it never comes back. Otherwise it is the loop's body, and the run ends with it.
+
+
+class Uncarried(Exception):
+    """A round has changed these leaves too; or with none, more than leaves."""
+
+    def __init__(self, head: Head, leaves: dict[Position, Any]) -> None:
+        self.head, self.leaves = head, leaves
+
+
+class CameBack(Exception):
+    """The last round of a loop does not go this way."""
+
+
+Event = Call | Choice | Join | Round
 
 
 @dataclass(frozen=True)
