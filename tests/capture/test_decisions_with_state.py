@@ -97,6 +97,15 @@ def test_statistics_and_caches_convert():
     assert follows(Net(function, count=0, table=None, loudest=0.0))[1] == ""
 
 
+def test_a_statistic_beside_a_buffer_that_is_written_in_place():
+    def function(net, x):
+        net.count += 1
+        net.total += x
+        return net.total * 2
+
+    follows(Net(function, count=0, total=torch.zeros(3, 4)))
+
+
 def test_a_result_that_is_remembered_for_the_same_input_converts():
     def function(net, x):
         if net.kept is None or not torch.equal(x, net.kept[0]):

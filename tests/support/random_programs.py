@@ -175,6 +175,7 @@ class _Writer:
             ]
         )
         self.is_rolled = "abs" in head[0]
+        self.budget *= not self.is_rolled or self.random.random() < 0.3
         lines = [*head, *self.inner(depth - 1, True, may_leave=False)]
         self.is_rolled = False
         self.rounds = 1

@@ -150,16 +150,18 @@ class _Experiment:
             undone = {name: _copied(start.values.get(name)) for name in changed[:NAMES_TRIED]}
             found = [name for name, x in undone.items() if not same(self._try(first, {name: x}, later), result)]
             return found or changed or start.differences(first)
-        moving = [name for name in second.differences(first) if not _is_written_in_place(start, first, name)]
+        moving = second.differences(first)
+        in_place = {name: first.values[name] for name in moving if _is_written_in_place(start, first, name)}
+        moving = [name for name in moving if name not in in_place]
         moving = [name for name in moving if not _is_kept(second.places[name], self._kept)]
         pairs = {name: (first.values.get(name), second.values[name]) for name in moving}
         counts = any(map(_is_number, leaves_of([new for _, new in pairs.values()])))
         ages = [0, *AGES] if counts else [0] if moving else []
         for calls in itertools.islice(ages, MOST_AGES):  # it grows on the way
             turns: list[int] = []
-            if upsets(second, {name: _aged(*pair, calls, turns) for name, pair in pairs.items()}):
+            if upsets(second, in_place | {name: _aged(*pair, calls, turns) for name, pair in pairs.items()}):
                 alone = ({name: _aged(*pairs[name], calls, [])} for name in moving[:NAMES_TRIED])
-                return [name for change in alone if upsets(second, change) for name in change] or moving
+                return [name for change in alone if upsets(second, in_place | change) for name in change] or moving
             ages += [age for age in dict.fromkeys(calls + turn for turn in turns) if age not in ages]
         return []
 
