@@ -71,6 +71,8 @@ def test_quantized_layers_on_one_way():
         y = net.quantize(x)
         if x.sum() > 0:
             y = net.dense(y)
+        if x[0, 0] > 0:
+            y = y.relu()
         return net.dequantize(net.layers[0](y))
 
     torch.manual_seed(0)

@@ -69,9 +69,9 @@ def _export(
         stack.enter_context(module_casts())
         stack.enter_context(_quiet())
         stack.enter_context(_called(module))
-        stack.enter_context(ao.as_floats(module))
+        grids = stack.enter_context(ao.as_floats(module))
         changes = stack.enter_context(monitored(module))
-        checks = stack.enter_context(following_decisions(module, changes)) if with_decisions else []
+        checks = stack.enter_context(following_decisions(module, changes, grids)) if with_decisions else []
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))
             # The solver only words export's suggested fixes, and fails on some guards after the graph is complete.

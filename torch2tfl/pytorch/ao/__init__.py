@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch2tfl.pytorch.ao.fake_quantizers import fake_quantizers_of, freeze_observers, observer_notices
 from torch2tfl.pytorch.ao.packed_weights import has_packed_weights, unpack_weights
@@ -29,12 +30,13 @@ def _has_quantized_layers(module: torch.nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def as_floats(module: torch.nn.Module) -> Iterator[None]:
-    """It needs `in_eval_mode` round it, which puts the module back. Any other model is left alone."""
+def as_floats(module: torch.nn.Module) -> Iterator[WeakIdKeyDictionary]:
+    """It needs `in_eval_mode` round it, which puts the module back. Yields the grid of each quantized tensor."""
     freeze_observers(module)
     if not _has_quantized_layers(module):
-        yield
+        yield WeakIdKeyDictionary()
         return
     unpack_weights(module)
-    vars(module)["_call_impl"] = functools.partial(QuantizedTensors(module).call, module._call_impl)
-    yield
+    tensors = QuantizedTensors(module)
+    vars(module)["_call_impl"] = functools.partial(tensors.call, module._call_impl)
+    yield tensors.grids

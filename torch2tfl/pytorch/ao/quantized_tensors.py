@@ -35,7 +35,7 @@ _OWN_GRIDS = ("sigmoid", "tanh", "hardsigmoid")  # any other function of torch's
 class QuantizedTensors(TorchFunctionMode):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
-        self._grids = WeakIdKeyDictionary()
+        self.grids = WeakIdKeyDictionary()
         # Layers read these as Python numbers, which the buffers that export puts in their place cannot give.
         self._qparams = [
             (owner, name, x.item())
@@ -63,16 +63,16 @@ class QuantizedTensors(TorchFunctionMode):
             return _per_channel(*args, **kwargs)
         if getattr(packet, "_qualified_op_name", "").startswith("quantized::") or name in FLOAT_RESULT:
             return self._operator(packet, name, args, kwargs)
-        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x in self._grids]
+        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x in self.grids]
         if not given:
             return args[0].float() if name == "dequantize" and torch.is_tensor(args[0]) else func(*args, **kwargs)
-        x, grid = given[0], self._grids[given[0]]
+        x, grid = given[0], self.grids[given[0]]
         if name in _QUERIES:
-            return tree_map_only(Tensor, lambda one: _QUERIES[name](one, self._grids.get(one, grid)), args[0])
+            return tree_map_only(Tensor, lambda one: _QUERIES[name](one, self.grids.get(one, grid)), args[0])
         if name.rstrip("_") in _OWN_GRIDS:
             grid = _grid_of(getattr(torch.ops.aten, name.rstrip("_")), grid)
         if name.rstrip("_") == "hardsigmoid":  # in two integer steps: the result's grid does the clamping
-            sixth = Grid(self._grids[x].scale / 6, self._grids[x].zero_point, grid.dtype).rounded(x * (1 / 6))
+            sixth = Grid(self.grids[x].scale / 6, self.grids[x].zero_point, grid.dtype).rounded(x * (1 / 6))
             result = x.copy_(sixth + 0.5) if kwargs.get("inplace") or name.endswith("_") else sixth + 0.5
             return self._on(grid, result, in_place=result is x)
         version = x._version
@@ -83,13 +83,13 @@ class QuantizedTensors(TorchFunctionMode):
         if not result.is_floating_point():
             return result
         if not written and (result is x or result._is_view()):
-            self._grids[result] = grid
+            self.grids[result] = grid
             return result
         return self._on(grid, result, in_place=result is x)
 
     def _on(self, grid: Grid, x: Tensor, in_place: bool = False) -> Tensor:
         result = x.copy_(grid.rounded(x)) if in_place else grid.rounded(x)
-        self._grids[result] = grid
+        self.grids[result] = grid
         return result
 
     def _grid(self, scale: Any, zero_point: Any, dtype: torch.dtype) -> Grid:
@@ -113,9 +113,9 @@ class QuantizedTensors(TorchFunctionMode):
         qparams = [given.pop(key, None) for key in own]
         operands = [given[key] for key in names if key in given]
         x = next(one for one in tree_leaves(operands) if isinstance(one, Tensor))
-        if x not in self._grids:
+        if x not in self.grids:
             raise TypeError(f"quantized::{name} needs a quantized tensor, and was given floats")
-        grid = self._grids[x]
+        grid = self.grids[x]
         if qparams and qparams[0] is not None:
             grid = self._grid(qparams[0], qparams[1], grid.dtype)
         elif plain.startswith(("add", "mul")):

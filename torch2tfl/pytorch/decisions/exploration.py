@@ -56,9 +56,9 @@ dtypes and ranks, and no None or text on only one."""
 
 
 @contextlib.contextmanager
-def following_decisions(module: torch.nn.Module, changes: Changes) -> Iterator[list[Problem]]:
+def following_decisions(module: torch.nn.Module, changes: Changes, grids: Any) -> Iterator[list[Problem]]:
     """Round an export of the module. Yields the places of the checks that the program does not make."""
-    explorer, evaluate = _Explorer(module, module._call_impl, changes), SymNode.evaluate
+    explorer, evaluate = _Explorer(module, module._call_impl, changes, grids), SymNode.evaluate
 
     def evaluated(number: SymNode, *args: Any, **kwargs: Any) -> Any:
         if explorer.run is None:
@@ -82,8 +82,8 @@ def following_decisions(module: torch.nn.Module, changes: Changes) -> Iterator[l
 
 
 class _Explorer:
-    def __init__(self, module: torch.nn.Module, call: Callable[..., Any], changes: Changes) -> None:
-        self._module, self._call, self._changes = module, call, changes
+    def __init__(self, module: torch.nn.Module, call: Callable[..., Any], changes: Changes, grids: Any) -> None:
+        self._module, self._call, self._changes, self._grids = module, call, changes, grids
         self._real = _stored(module)
         self._inside: dict[fx.Node, tuple[Any, list[fx.Node], list[fx.Node]]] = {}  # a branch's condition and ways
         self._loops: dict[fx.Node, tuple[list[fx.Node], bool]] = {}  # a loop's body, and whether that writes
@@ -93,7 +93,7 @@ class _Explorer:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.run:  # a module may call itself
             return self._call(*args, **kwargs)
-        module, recorder = self._module, Recorder()
+        module, recorder = self._module, Recorder(self._grids)
         nodes = {name: recorder.node_of(x) for name, x in _stored(module).items()}
         constants = Constants(recorder.tracer.root, {node: self._real[name] for name, node in nodes.items() if node})
         paths = {id(one): path for path, one in module.named_modules()}

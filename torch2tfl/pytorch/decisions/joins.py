@@ -42,7 +42,7 @@ def leaf_of(x: Any, recorder: Recorder) -> Leaf:
     if type(x) not in (Tensor, FakeTensor, torch.nn.Parameter) or x.layout != torch.strided:
         return Leaf(id(x), x, id(x))
     sizes, strides = (tuple(map(_expression, numbers)) for numbers in (x.shape, x.stride()))
-    return Leaf((id(x), x.ndim), x, (x.dtype, x.ndim), sizes, strides, recorder.node_of(x))
+    return Leaf((id(x), x.ndim), x, (x.dtype, x.ndim, recorder.grids.get(x)), sizes, strides, recorder.node_of(x))
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,8 @@ def join(decision: Decision, met: Meeting, recorder: Recorder) -> tuple[list[fx.
     recorder.knowledge.restore(decision.facts)
     with untraced(recorder):
         results = {pair: _result(*pair, met, recorder.knowledge.env) for pair in pairs}
+    for (one, _), result in results.items():
+        recorder.share_grid(one.value, result)
     nodes = add_branch(decision, operands or [[], []], list(results.values()), recorder)
     return nodes, {position: results[pair] for position, pair in met.pairs.items()}
 

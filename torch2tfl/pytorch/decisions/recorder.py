@@ -15,7 +15,8 @@ from torch2tfl.pytorch.decisions.ways import Effect
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, grids: Any) -> None:
+        self.grids = grids  # by tensor, for those that stand for quantized ones
         mode: Any = get_proxy_mode()
         self.tracer = mode.tracer
         self.fake_mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
@@ -34,6 +35,10 @@ class Recorder:
         """A tensor or a number, as a node takes it."""
         is_symbolic = isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool)
         return self.tracer.create_arg(fetch_sym_proxy(self.tracer)(x) if is_symbolic else x)
+
+    def share_grid(self, source: Any, x: Any) -> None:
+        if isinstance(source, Tensor) and source in self.grids:
+            self.grids[x] = self.grids[source]
 
     def last_node(self) -> fx.Node:
         return next(iter(reversed(self.tracer.graph.nodes)))

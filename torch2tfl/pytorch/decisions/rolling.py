@@ -64,6 +64,8 @@ class Rolling:
         recorder.knowledge.restore(start.facts)
         with untraced(recorder):
             results = [_like(one, recorder.knowledge.env) for one in carried.values()]
+        for one, result in zip(carried.values(), results, strict=True):
+            recorder.share_grid(one.value, result)
         return add_branch(start, [firsts, lasts], results, recorder), dict(zip(carried, results, strict=True))
 
 
