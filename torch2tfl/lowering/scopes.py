@@ -33,6 +33,7 @@ class Scope:
     compute: Callable[[fx.Node, "Scope"], Any]
     values: dict[fx.Node, Any]
     numbers: dict[sympy.Symbol, Any]  # ours for export's symbols; a tensor for one that is the item of a boolean
+    has_decisions: bool
     is_outermost: bool = True
 
     @staticmethod
@@ -42,7 +43,7 @@ class Scope:
             if node.op in ("get_attr", "call_function"):
                 ways[way_of(node)].append(node)
         values = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
-        return Scope(ways, compute, values, dict(numbers))
+        return Scope(ways, compute, values, dict(numbers), any(map(branch_of, ways[None])))
 
     def run(self, way: int | None) -> None:
         for node in self.ways[way]:
@@ -98,7 +99,7 @@ class Scope:
 
     def _compute(self, node: fx.Node) -> None:
         self.values[node] = value = self.compute(node, self)
-        for symbol, axis in sources_of(node) if len(self.ways) > 1 else ():
+        for symbol, axis in sources_of(node) if self.has_decisions else ():
             if axis is not None:
                 self.numbers.setdefault(symbol, value.shape[axis])
             elif isinstance(node.meta["val"], torch.SymBool) and node.all_input_nodes:

@@ -46,8 +46,9 @@ class Journal:
 
     def undo(self) -> None:
         """Of the writes."""
-        while self.cells:
-            cell, (cell.value, cell.seen) = self.cells.popitem()
+        for cell, before in self.cells.items():
+            cell.value, cell.seen = before
+        self.cells.clear()
 
 
 JOURNAL: ContextVar[Journal | None] = ContextVar("journal", default=None)

@@ -11,8 +11,8 @@ from torch import fx
 aten = torch.ops.aten
 UNKNOWN = -math.inf, math.inf
 
-_KEEPING = (aten.item, aten.select, aten.slice, aten.squeeze, aten.view, aten.reshape, aten.flatten, aten.detach)
-_KEEPING += (aten.unbind, aten.amax, aten.amin, aten.max, aten.min, aten.topk, aten.sort)
+_KEEPING = {aten.item, aten.select, aten.slice, aten.squeeze, aten.view, aten.reshape, aten.flatten, aten.detach}
+_KEEPING |= {aten.unbind, aten.amax, aten.amin, aten.max, aten.min, aten.topk, aten.sort}
 _POSITIONS = (aten.argmax, aten.argmin, aten.argsort, aten.multinomial, aten.nonzero)
 _RANKING = (aten.max, aten.min, aten.topk, aten.sort)
 

@@ -259,7 +259,7 @@ class Run(TorchFunctionMode):
         if self.has_ended:
             return
         if not (body := self._body_at(head, frame)):
-            self.stop(Failure(CameBack(), self.place(), is_check=True))
+            self.stop(Failure(CameBack("This loop never ends."), self.place(), is_check=True))
         assert body.start.arrival
         arrival = self._at_head(frame, names, {})
         with plainly():

@@ -95,7 +95,7 @@ class Uncarried(Exception):
 
 
 class CameBack(Exception):
-    """The last round of a loop does not go this way."""
+    """The last round of a loop does not go this way. If it has no other, the loop never ends."""
 
 
 Event = Call | Choice | Join | Round
