@@ -162,6 +162,15 @@ def test_calibration_that_was_made_for_the_bare_model():
     assert_close(scores(model.run(picture())), module(normalised(picture()))[0].softmax(0), atol=0.02, rtol=0)
 
 
+def test_a_large_folder_is_thinned(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch2tfl.sources.task.MOST_SAMPLES", 12)
+    for number, one in enumerate(PICTURES):
+        one.save(tmp_path / f"{number:02}.png")
+    (tmp_path / "01.png").write_bytes(b"never read")
+    with pytest.warns(UserWarning, match="Of the 24 samples in .*, 12 from all over"):
+        converted(classifier(), quantize="int8", calibration=tmp_path)
+
+
 def test_layers_go_by_the_models_own_paths():
     model = converted(classifier(), quantize=Quantization("int8", layers={"4": "float"}), calibration=PICTURES)
     assert "model.4" in model.summary

@@ -17,6 +17,8 @@ from torch2tfl.sources.calibration import Adapted, ArrayFiles, FromFunction
 from torch2tfl.sources.source import Source
 from torch2tfl.tasks import BaseTask, Given, TaskSamples, recognised, samples_in, task_for
 
+MOST_SAMPLES = 1000  # of a folder or a text file, which may well be a whole training set
+
 
 def for_task(source: Source, options: Task, calibration: Any, target: str = "cpu") -> tuple[Source, Any]:
     if is_signatures(source.model):
@@ -69,6 +71,9 @@ def calibration_of(task: BaseTask, data: Any) -> tuple[Any, list[str]]:
         try:
             if data.path.suffix.lower() not in ARRAY_SUFFIXES:
                 samples, notices = samples_in(data.path, task.medium)
+                if (count := len(samples)) > MOST_SAMPLES:
+                    samples = [samples[at * count // MOST_SAMPLES] for at in range(MOST_SAMPLES)]
+                    notices.append(f"Of the {count:,} samples in {data.path}, {MOST_SAMPLES:,} from all over are used.")
                 return TaskSamples(task, samples), notices
         except ConversionError:
             if not any(file.suffix.lower() in ARRAY_SUFFIXES for file in files):
