@@ -72,6 +72,15 @@ def test_a_prompt_that_is_not_pooled_on_a_model_with_a_head(tmp_path):
     assert_embeds(model.run(text=TEXTS[0])["embedding"], want)
 
 
+def test_a_file_is_verified_with_its_tokenizers_length_and_inputs(tmp_path):
+    own = tokenizer()
+    own.init_kwargs["model_input_names"] = own.model_input_names = ["input_ids", "attention_mask"]
+    own.model_max_length = 20
+    files = {"Pooling/config.json": {"pooling_mode": "mean"}}
+    source = save(tmp_path, text_models.model("BertModel"), own, files, "Pooling")
+    assert torch2tfl.verify(source, torch2tfl.convert(source, task="auto"))
+
+
 def test_an_unknown_module_is_refused(tmp_path):
     source = save(tmp_path, text_models.model("BertModel"), tokenizer(), {}, "WeightedLayerPooling")
     with pytest.raises(ConversionError, match="has a WeightedLayerPooling module"):

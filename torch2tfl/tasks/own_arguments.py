@@ -55,6 +55,10 @@ class OwnArguments:
     def takes_mask(self) -> bool:
         return not {"mask", "padding", "length"}.isdisjoint(self._roles.values())
 
+    @property
+    def takes_segments(self) -> bool:
+        return "segments" in self._roles.values()
+
     def parts_of(self, sample: Any) -> dict[str, Tensor]:
         """Those of a calibration sample for the bare model, by role. Empty, if its names are not the model's."""
         found = pytrees.by_path(dict(sample) if isinstance(sample, Mapping) else sample)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -48,6 +49,7 @@ class TextTask(BaseTask):
     tokens: int  # the most that the file takes
     lower_case: bool = False
     prompt: str = ""
+    reads_segments: bool = True
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -74,7 +76,9 @@ class TextTask(BaseTask):
         return f"is cut to the {self.tokens} tokens that the file takes" * decoded.is_cut
 
     def options(self) -> Task:
-        return replace(super().options(), processor=self.tokenizer)
+        names = ["token_type_ids"] * self.reads_segments + ["input_ids"]
+        own = SimpleNamespace(backend_tokenizer=self.tokenizer, model_max_length=self.tokens, model_input_names=names)
+        return replace(super().options(), processor=own)
 
     def described(self, output: TensorMetadata) -> ModelMetadata:
         inputs = [TensorMetadata(*pair) for pair in INPUTS.items()]
@@ -131,7 +135,8 @@ class TextInput:
         files = files | {TOKENIZER_FILE: self.tokenizer.to_str().encode()}
         if not self._unlike_mediapipe:
             files[VOCABULARY_FILE] = tokenizing.bert_vocabulary(self.tokenizer)
-        return {"files": files, "tokens": self.tokens, "lower_case": self.lower_case}
+        segments = self.arguments.takes_segments
+        return {"files": files, "tokens": self.tokens, "lower_case": self.lower_case, "reads_segments": segments}
 
     @functools.cached_property
     def _unlike_mediapipe(self) -> str:
