@@ -69,6 +69,10 @@ class TextEmbedding(TextTask):
         module = wrapper(given, forward)
         module.head = torch.nn.Sequential(*recipe.layers)
         notices = ["No pooling is configured, so the file gives the mean of the tokens."] * (has_tokens and not own)
+        if _encoder(given.model) is not given.model:
+            notices.append(
+                f"Only the encoder of {type(given.model).__name__} is in the file, so no other weights matter."
+            )
         return text.wrapped(cls(**text.fields({}), prompt=recipe.prompt), module, notices + _on_prompts(recipe))
 
     def interpret(self, outputs: Arrays, decoded: Any) -> Answer:
