@@ -277,6 +277,7 @@ class _Run:
             for key, graph in floats.items():
                 self.notices += clients.lost_rows(graph, [leaf.name for leaf in self.interfaces[key].outputs.tensors])
             self.notices += clients.missing_dtypes(written)
+            self.notices += clients.nested_graphs(written)
         verdicts = {runtime: runtime.verdict(written, locate) for runtime in self.target.runtimes}
         self.verdicts = {runtime: verdicts.pop(runtime) for runtime in self.target.devices}
         self._refuse([problem for verdict in verdicts.values() for problem in verdict.rejected])

@@ -173,6 +173,22 @@ def test_modes_and_targets(options):
     assert scores(model.run(text=TEXTS[0])) == named(answer(module, tokenizer(), TEXTS[0]).softmax(0), 0.03)
 
 
+def test_a_recurrent_model_is_not_for_mediapipe():
+    class Recurrent(Own):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(8, 8, batch_first=True)
+
+        def forward(self, words):
+            return self.head(self.lstm(self.table(words))[0][:, -1])
+
+    module, own = Recurrent(), tokenizer()
+    with pytest.warns(match="MediaPipe Tasks takes no file with a loop"):
+        model = torch2tfl.convert(module, IDS, task=Task("text-classification", labels=LABELS, processor=own))
+    ids = own(TEXTS[0], padding="max_length", max_length=16, return_tensors="pt").input_ids
+    assert scores(model.run(text=TEXTS[0])) == named(module(ids)[0].softmax(0))
+
+
 def test_calibration_samples_for_the_bare_model():
     module, own = classifier(initializer_range=0.15), tokenizer()
     samples = [own(text, return_tensors="pt") for text in TEXTS]

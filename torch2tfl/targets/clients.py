@@ -34,3 +34,11 @@ def missing_dtypes(file: File) -> Iterator[str]:
         yield "Swift's Interpreter has no int8 tensors. There, give the file float32 or uint8 inputs and outputs."
     if standard_metadata.KEY in file.metadata and (lacking := [x for x in dtypes if x in ("int8", "int16")]):
         yield f"MediaPipe Tasks takes no {lacking[0]} tensors. There, give the file float32 inputs and outputs."
+
+
+def nested_graphs(file: File) -> Iterator[str]:
+    if standard_metadata.KEY in file.metadata and any(op.calls for one in file.subgraphs for op in one.operators):
+        yield (
+            "MediaPipe Tasks takes no file with a loop, a branch or state, as a long recurrent layer has. "
+            "Use torch2tfl run, or a LiteRT client."
+        )
