@@ -18,10 +18,12 @@ def paired(got: Outputs, want: Outputs) -> tuple[Outputs, Outputs]:
     likeness *= ours.minimum(theirs[rows, None]) / ours.maximum(theirs[rows, None])
     likeness *= 1 + (want["category"][0, rows, None] == got["category"][0])
 
+    weights = theirs[rows, None]  # in a picture that shows nothing, even the best box matters little
+
     def chosen(outputs: Outputs, rows: Tensor) -> Outputs:
         scores = outputs["score"][0]
         return {
-            "location": outputs["location"][0, rows].flatten(),
+            "location": (outputs["location"][0, rows] * weights).flatten(),
             "category": outputs["category"][0, rows].round().long(),
             "score": torch.cat([scores[rows], scores[-1:]]) if len(rows) else scores,
             "count": outputs["count"][:0],
