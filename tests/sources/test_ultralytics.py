@@ -108,7 +108,10 @@ def test_image_classification():
     model, square = lively("yolov8n-cls"), picture(size=(SIDE, SIDE))
     best = torch2tfl.convert(model, task="auto").run(square)["classes"][0]
     want = model(square, verbose=False)[0]
-    assert (best["label"], best["score"]) == (want.names[want.probs.top1], pytest.approx(want.probs.top1conf, 1e-4))
+    assert (best["label"], best["score"]) == (
+        want.names[want.probs.top1],
+        pytest.approx(float(want.probs.top1conf), 1e-4),
+    )
 
 
 def test_refusals():

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import torch2tfl
+from support import micro_interpreter
 from support.mediapipe_tasks import answers
 from torch2tfl import ConversionError, Quantization, Task
 from torch2tfl.tasks.object_detection import found_again
@@ -120,6 +121,18 @@ def test_every_mode_and_target(options):
     got = table(model.run(picture()), LABELS)[:3] * torch.tensor([1, 1, 1, 1, 10, 1])
     torch.testing.assert_close(got, want, atol=0.5 if data else 0.01, rtol=0)
     assert torch2tfl.verify(net, model, EXAMPLE, calibration=data)
+
+
+def test_tflite_micro_runs_it():
+    net, data = Colours(), [as_pil(picture(seed)) for seed in range(1, 9)]
+    model = torch2tfl.convert(net, EXAMPLE, task=TASK, target="micro", quantize="int8", calibration=data)
+    ((location, category, score, count),) = micro_interpreter.run(bytes(model), [torch.tensor(picture())[None].float()])
+    boxes, scores, classes = (x[:3].detach() for x in suppressed(net, picture()))
+    torch.testing.assert_close(
+        location[0, :3, [1, 0, 3, 2]] * torch.tensor([WIDTH, HEIGHT] * 2), boxes, atol=0.5, rtol=0
+    )
+    torch.testing.assert_close(score[0, :3], scores, atol=0.03, rtol=0)
+    assert category[0, :3].tolist() == classes.tolist() and count == 20
 
 
 def test_a_quantized_file_with_other_boxes_fails():

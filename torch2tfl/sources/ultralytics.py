@@ -1,5 +1,6 @@
 """An Ultralytics model in the form that its own `YOLO("best.tflite")` runs, with the record that it looks for."""
 
+import fnmatch
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -52,14 +53,23 @@ def adopted(source: Source, always: bool = False, model_args: Mapping[str, Any] 
 
 
 def with_float_decoding(source: Source, options: Quantization | None) -> Quantization | None:
-    """A head adds its distances to a grid over the whole picture. In 8 bits, that would move a box by many pixels."""
+    """A head adds its distances to a grid over the whole picture. In 8 bits, that would move a box by many pixels.
+
+    The layers that give class logits stay float too: a range would clip the few high ones, which are the objects.
+    """
     yolo = source.model
     is_integer = options and options.modes[0].integer and not options.integer_only
     if not (options and is_integer and isinstance(yolo, Yolo) and yolo.task in _WITH_BOXES) or yolo.is_transformer:
         return options
     head = f"*.network.model.{len(yolo.network.model) - 1}"
     branches = [f"{head}.*cv[0-9]*", *[f"{head}.proto"] * (yolo.task == "segment")]
-    return replace(options, layers={head: "float", **dict.fromkeys(branches, options.mode), **options.layers})
+    logits = [
+        f"{head}.{path}"
+        for path, _ in yolo.head.named_modules()
+        if fnmatch.fnmatch(path, "*cv3.?.2") and not path.startswith("proto")
+    ]
+    layers = {head: "float", **dict.fromkeys(branches, options.mode), **dict.fromkeys(logits, "float")}
+    return replace(options, layers=layers | dict(options.layers))
 
 
 def for_its_client(source: Source, calibration: Calibration, channels_last: ChannelsLast) -> tuple[Source, Any]:
