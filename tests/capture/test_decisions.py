@@ -544,3 +544,14 @@ def test_refusals_name_the_line(function, reason, line, monkeypatch):
     with pytest.raises(ConversionError, match=reason) as caught:
         torch2tfl.convert(Net(function), (torch.ones(3, 4),))
     assert caught.value.problems[0].code.startswith(line)
+
+
+def test_a_constant_that_one_way_may_write_to_is_no_constant():
+    def function(net, x):
+        zero = torch.zeros(())
+        either = zero if x.sum() > 0 else torch.ones(())
+        either += 5
+        return x * 2 if zero.item() > 1 else x
+
+    with pytest.raises(ConversionError, match="in-place write may have changed"):
+        torch2tfl.convert(Net(function), (torch.ones(3, 4),), verify=False)

@@ -5,6 +5,6 @@ import pytest
 from support.random_programs import check
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(100, 112))
 def test_a_random_program(seed):
     check(seed)

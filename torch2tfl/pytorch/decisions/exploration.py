@@ -46,7 +46,8 @@ MOST_DECISIONS = 2048
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _ENDLESS = f"""\
 A loop stays one in the file if its rounds change only numbers, and tensors that keep their shapes, and draw nothing
-at random. Any other is unrolled, up to {DEEPEST} rounds. Fill a tensor in place of a list, or give the loop a bound."""
+at random. A variable may be assigned or changed in place, but not both. Any other loop is unrolled, up to {DEEPEST}
+rounds. Fill a tensor instead of a list, or give the loop a bound."""
 _TOO_MANY = """\
 After a decision, the ways go on as one only once their variables differ in nothing but tensors and numbers.
 Keep lists equally long and flags out of variables, or use torch.where."""
