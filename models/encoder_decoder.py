@@ -1,8 +1,9 @@
-"""T5 as two signatures, which share the embedding and hand the encoded text on as state.
+"""T5 as two signatures, which share the embedding and hand the keys and values of the text on as state.
 
 torch2tfl convert models/encoder_decoder.py t5.tflite
 
 Call `encode` once for a text. Then call `decode` with token 0, and after that with each token that it chooses.
+This shows how signatures share state. For T5 itself, `--task auto` makes a faster file that has its tokenizer.
 """
 
 import torch
@@ -33,7 +34,11 @@ class Part(nn.Module):
 class Encode(Part):
     def forward(self, input_ids, attention_mask):
         encoded = self.t5.encoder(input_ids, attention_mask).last_hidden_state
-        self.encoded.copy_(encoded)
+        for i, block in enumerate(self.t5.decoder.block):
+            attention = block.layer[1].EncDecAttention
+            for name, projection in (("keys", attention.k), ("values", attention.v)):
+                heads = projection(encoded).unflatten(-1, (attention.n_heads, -1)).transpose(1, 2)
+                self.get_buffer(f"text_{name}_{i}").copy_(heads)
         self.mask.copy_(attention_mask)
         for layer in self.layers():
             layer.cumulative_length.zero_()
@@ -42,10 +47,12 @@ class Encode(Part):
 
 class Decode(Part):
     def forward(self, token):
-        self.layers()
-        cache = transformers.EncoderDecoderCache(self.cache, transformers.DynamicCache())
+        text = transformers.DynamicCache()
+        for i in range(len(self.layers())):
+            text.update(self.get_buffer(f"text_keys_{i}"), self.get_buffer(f"text_values_{i}"), i)
+        cache = transformers.EncoderDecoderCache(self.cache, text)
         result = self.t5(
-            encoder_outputs=(self.encoded,),
+            encoder_outputs=(torch.zeros(1, INPUT_TOKENS, self.t5.config.d_model),),  # only its size is read
             attention_mask=self.mask,
             decoder_input_ids=token,
             past_key_values=cache,
@@ -59,9 +66,11 @@ def get_model(name="google-t5/t5-small"):
     config = t5.config
     cache = transformers.StaticCache(config, max_cache_len=OUTPUT_TOKENS)
     cache.early_initialization(1, config.num_heads, config.d_kv, torch.float32, "cpu")
-    state = {"encoded": torch.zeros(1, INPUT_TOKENS, config.d_model), "mask": torch.ones(1, INPUT_TOKENS).long()}
+    state = {"mask": torch.ones(1, INPUT_TOKENS).long()}
     for i, layer in enumerate(cache.layers):
         state |= {f"keys_{i}": layer.keys, f"values_{i}": layer.values, f"length_{i}": layer.cumulative_length}
+        for name in ("keys", "values"):
+            state[f"text_{name}_{i}"] = torch.zeros(1, config.num_heads, INPUT_TOKENS, config.d_kv)
     text = torch.randint(config.vocab_size, (1, INPUT_TOKENS))
     return {
         "encode": torch.export.export(Encode(t5, cache, state), (text, torch.ones_like(text))),

@@ -24,6 +24,8 @@ TASKS = (
     "text-embedding",
     "audio-classification",
     "speech-to-text",
+    "text-to-text",
+    "image-to-text",
     TEXT_GENERATION,
 )
 

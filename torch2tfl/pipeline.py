@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from torch2tfl import lowering
-from torch2tfl.capture import Arguments, Captured, Exportable, as_exportables, capture, example_tensors, title_of
+from torch2tfl.capture import Arguments, Captured, as_exportables, capture, example_tensors, title_of
 from torch2tfl.errors import ConversionError, Problem, cannot_convert, counted, problems_of
 from torch2tfl.fileformat import associated_files, metadata
 from torch2tfl.fileformat.reader import Operator, read_file
@@ -111,8 +111,11 @@ def verify(
     elif is_ultralytics(source.model):
         inputs = [x for one in file.signatures.values() for x in one.interface.inputs.tensors]
         source, calibration = ultralytics.as_in_file(source, inputs, calibration)
-    if isinstance(source.model, Generator):
-        return source.model.verify(file, settings)
+    if isinstance(model := source.model, Generator):
+        if (key := model.judged_on) not in file.signatures or calibration is None:
+            return model.verify(file, settings)
+        with stored(per_signature(calibration, list(file.signatures))[key], file.signatures[key].interface) as samples:
+            return model.verify_on(file, settings, _some(samples))
     subject, real, spare = _subject(source), {}, {}
     signatures = matched(subject.exportables(False), file)
     for key, data in per_signature(calibration, list(signatures)).items():
@@ -126,7 +129,7 @@ class _Subject:
     """What is exported, and apart from it the eager reference that judges the file."""
 
     name: str
-    exportables: Callable[[bool], Mapping[str, Exportable]]  # by signature; given whether sizes had better be static
+    exportables: Callable[[bool], Mapping[str, Any]]  # by signature; given whether sizes had better be static
     judge: Callable[[ModelFile, VerifyOptions, Background], Report]
     example: Arguments = ((), {})
     dynamic_shapes: Any = None
@@ -134,7 +137,10 @@ class _Subject:
 
 def _subject(source: Source) -> _Subject:
     if isinstance(model := source.model, Generator):
-        return _Subject(model.name, model.programs, lambda file, how, known: model.verify(file, how))
+        key = model.judged_on or ""
+        return _Subject(
+            model.name, model.programs, lambda file, how, known: model.verify_on(file, how, known.samples.get(key, ()))
+        )
     example = source.args, source.kwargs
     found = as_exportables(source.model, any(example))
     judge = functools.partial(verify_signatures, found, example, pairing=source.task.pairing() if source.task else None)
@@ -198,9 +204,10 @@ class _Run:
             hint = f"{mode.name} crashes {target.devices[0].title}. Use dynamic-int8 or fp16."
             self._refuse([Problem("", hint)] * mode.blockwise)
         with self.stage("capture"):
-            self.exportables = subject.exportables(bool(target.devices))
+            found = subject.exportables(bool(target.devices)).items()
+            self.exportables = {key: one.program if isinstance(one, Captured) else one for key, one in found}
             shapes = subject.dynamic_shapes if self.options.dynamic_shapes is None else self.options.dynamic_shapes
-            captured = {key: capture(one, *subject.example, shapes) for key, one in self.exportables.items()}
+            captured = {key: x if isinstance(x, Captured) else capture(x, *subject.example, shapes) for key, x in found}
             self.output_specs = {key: one.program.call_spec.out_spec for key, one in captured.items()}
             interfaces = {key: one.interface for key, one in captured.items()}
             self.interfaces = lowering.with_channels_last(interfaces, self.options.channels_last)

@@ -125,6 +125,8 @@ def _answers(
             save_drawing(decoded, shown, task.labels, drawings[position])
         if not quiet:
             printer.finish(shown)
+        if answer.get("finished") is False:
+            print_notice("The text is cut short at the file's length, which --context sets when converting.")
         kept = _above(answer, min_score, min_score)
         yield {"input": sample.name} | {key: value for key, value in kept.items() if key != "mask"}
 

@@ -25,17 +25,19 @@ class Samples:
     """On disk, so that a generator can be read more than once, in memory that does not grow with its length."""
 
     _file: IO[bytes]
-    _width: int
-    _starts: list[int]
+    _starts: list[list[int]]  # of each tensor of each sample
     _change: Callable[[Sample], Sample] = list
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[Sample]:
-        for start in self._starts:
-            self._file.seek(start)
-            yield self._change([torch.from_numpy(np.load(self._file)) for _ in range(self._width)])
+        for starts in self._starts:
+            yield self._change(list(map(self._read, starts)))
+
+    def _read(self, start: int) -> Tensor:
+        self._file.seek(start)
+        return torch.from_numpy(np.load(self._file))
 
     def mapped(self, change: Callable[[Sample], Sample]) -> "Samples":
         return replace(self, _change=change)
@@ -56,23 +58,29 @@ class Samples:
 
 
 class SampleWriter(contextlib.AbstractContextManager["SampleWriter"]):
-    """Samples on their way to disk."""
+    """Samples on their way to disk. A tensor that repeats, as an encoder's result does, is stored once."""
 
     def __init__(self) -> None:
-        self._file, self._width = tempfile.TemporaryFile(), 0  # noqa: SIM115
-        self.starts: list[int] = []
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._last: dict[int, Tensor] = {}
+        self.starts: list[list[int]] = []
 
     def __exit__(self, *exception: object) -> None:
         self._file.close()
 
     def add(self, sample: Sample) -> None:
-        self.starts.append(self._file.tell())
-        self._width = len(sample)
-        for x in sample:
-            np.save(self._file, x.numpy())
+        starts = []
+        for at, x in enumerate(sample):
+            if at in self._last and torch.equal(x, self._last[at]):
+                starts.append(self.starts[-1][at])
+            else:
+                starts.append(self._file.tell())
+                np.save(self._file, x.numpy())
+                self._last[at] = x.clone()  # a loader may write its next batch into the same memory
+        self.starts.append(starts)
 
     def samples(self) -> Samples:
-        return Samples(self._file, self._width, self.starts)
+        return Samples(self._file, self.starts)
 
 
 @contextlib.contextmanager

@@ -61,8 +61,9 @@ class Generation:
     kl_divergence: float
 
     def __str__(self) -> str:
+        after = f" after prompts of {' and '.join(map(str, self.prompt_lengths))} tokens" * bool(self.prompt_lengths)
         return (
-            f"generated {self.steps} tokens after prompts of {' and '.join(map(str, self.prompt_lengths))} tokens: "
+            f"generated {self.steps} tokens{after}: "
             f"{self.agreement:.1%} agree with transformers, mean KL divergence {self.kl_divergence:.2g}"
         )
 

@@ -42,6 +42,16 @@ class LocalSession:
             self._interpreter.invoke()
             return {port.name: self._interpreter.get_tensor(port.index) for port in entry.outputs}
 
+    def run_again(self, entry: Entry, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """After `run`, with only these inputs changed. A signature runner would copy all of them."""
+        native = self._interpreter._interpreter
+        with _as_refusal("run"):
+            for port in entry.inputs:
+                if port.name in inputs:
+                    native.SetTensor(port.index, inputs[port.name], entry.subgraph)
+            native.Invoke(entry.subgraph)
+            return {port.name: native.GetTensor(port.index, entry.subgraph) for port in entry.outputs}
+
     def tensor(self, index: int, subgraph: int) -> np.ndarray | None:
         """As the last call left it. An empty tensor has no memory, and gives None."""
         try:

@@ -43,7 +43,16 @@ class Runner:
         for leaf in self.interface.inputs.tensors:
             if leaf.channels_last:
                 arrays[leaf.name] = np.ascontiguousarray(arrays[leaf.name].transpose(TO_LAST))
-        results = session.run(self.entry, arrays)
+        return self._returned(session.run(self.entry, arrays))
+
+    def run_changed(self, session: Session | LocalSession, inputs: Mapping[str, object]) -> dict[str, np.ndarray]:
+        """As `run`, but inputs may be left out. They stay as the last call had them, and so do all sizes."""
+        if all(spec.name in inputs for spec in self.inputs):
+            return self.run(session, inputs)
+        arrays = {spec.name: _array(inputs[spec.name], spec) for spec in self.inputs if spec.name in inputs}
+        return self._returned(session.run_again(self.entry, arrays))
+
+    def _returned(self, results: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         pairs = zip(self.outputs, self.interface.outputs.tensors, strict=True)
         return {spec.name: _as_module_gives(np.asarray(results[spec.name]), spec, leaf) for spec, leaf in pairs}
 

@@ -22,6 +22,9 @@ class Session:
     def run(self, entry: Entry, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return self._isolated.call("run", entry, dict(inputs))
 
+    def run_again(self, entry: Entry, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return self._isolated.call("run_again", entry, dict(inputs))
+
     def tensor(self, index: int, subgraph: int) -> np.ndarray | None:
         return self._isolated.call("tensor", index, subgraph)
 

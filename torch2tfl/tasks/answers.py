@@ -20,7 +20,7 @@ class Answer(TypedDict, total=False):
     boxes: list[Box]  # best first
     embedding: list[float]
     text: str
-    finished: bool  # whether a language model ended its text before it ran out of tokens
+    finished: bool  # whether a model that generates ended its text before it ran out of tokens
     mask: np.ndarray  # the number of each pixel's class, at the picture's size
 
 

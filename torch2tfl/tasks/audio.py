@@ -29,7 +29,7 @@ CALIBRATED_WINDOWS = 16  # of one recording
 @dataclass(frozen=True, kw_only=True)
 class AudioTask(BaseTask):
     medium = RECORDINGS
-    settings = ("labels", "processor", "sample_rate")
+    settings: ClassVar[tuple[str, ...]] = ("labels", "processor", "sample_rate")
     overlap: ClassVar[float] = 0.0  # the least share of a window that the next one hears again
 
     sample_rate: int

@@ -20,7 +20,10 @@ Arrays = Mapping[str, np.ndarray]  # a signature's inputs or outputs, by name
 
 
 class Call(Protocol):
-    """Runs a signature of the file, or the eager module in its place. Quantized inputs and outputs are floats here."""
+    """Runs a signature of the file, or the eager module in its place. Quantized inputs and outputs are floats here.
+
+    Inputs that are left out keep the values of the signature's last call, and cost no copy.
+    """
 
     def __call__(self, inputs: Arrays, signature: str = DEFAULT_SIGNATURE) -> Arrays: ...
 
@@ -97,6 +100,11 @@ class BaseTask:
     def wrap(cls, given: Given) -> Wrapped:
         """Leaves the model as it was. What it cannot know, it asks for in a `ConversionError`."""
         raise NotImplementedError
+
+    @classmethod
+    def form_with(cls, fields: Mapping[str, Any]) -> "type[BaseTask]":
+        """Where `wrap` gives one of several classes, the one that a file's record is of."""
+        return cls
 
     def decode(self, sample: Sample) -> Any:
         """The picture, the recording or the text. A broken one is a `ConversionError` that names it."""

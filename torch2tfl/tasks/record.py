@@ -19,7 +19,8 @@ VERSION = 1
 
 def records_of(task: BaseTask, model_name: str) -> dict[str, bytes]:
     """The file's metadata entries. `task.files` go into its zip."""
-    fields = {one.name: getattr(task, one.name) for one in dataclasses.fields(task)} | {"files": sorted(task.files)}
+    names = [one.name for one in dataclasses.fields(task) if one.metadata.get("stored", True)]
+    fields = {name: getattr(task, name) for name in names} | {"files": sorted(task.files)}
     record = {"version": VERSION, "task": task.name, "fields": fields}
     records = {TASK_KEY: json.dumps(record, separators=(",", ":"), allow_nan=False).encode()}
     if metadata := task.metadata():
@@ -37,7 +38,8 @@ def task_in(path: Path) -> BaseTask | None:
         if record["version"] > VERSION or record["task"] not in TASKS:
             raise ConversionError("the file's task was written by a newer torch2tfl: upgrade to run it")
         fields = {name: _with_tuples(value) for name, value in record["fields"].items()}
-        return task_named(record["task"])(**fields | {"files": associated_files.read(path, list(fields["files"]))})
+        form = task_named(record["task"]).form_with(fields)
+        return form(**fields | {"files": associated_files.read(path, list(fields["files"]))})
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ConversionError(f"the file's task record is damaged ({type(error).__name__}: {error})") from error
 
@@ -48,6 +50,6 @@ def _with_tuples(value: Any) -> Any:
 
 def caller(file: ModelFile, session: Session | LocalSession) -> Call:
     def call(inputs: Arrays, signature: str = DEFAULT_SIGNATURE) -> Arrays:
-        return file.signatures[signature].run(session, inputs)
+        return file.signatures[signature].run_changed(session, inputs)
 
     return call

@@ -1,9 +1,12 @@
-"""Speech by CTC: a window of a recording in, and for each frame a probability for each token out."""
+"""Speech by CTC: a window of a recording in, and for each frame a probability for each token out.
+
+An encoder-decoder has the form in `transcription.py`.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +18,11 @@ from torch2tfl.ir.lazy import Tensor, torch
 from torch2tfl.tasks import ctc, tokenizing
 from torch2tfl.tasks.answers import Answer
 from torch2tfl.tasks.audio import AudioInput, AudioTask
-from torch2tfl.tasks.base import Arrays, Call, Given, Measure, Wrapped
+from torch2tfl.tasks.base import Arrays, BaseTask, Call, Given, Measure, Wrapped
 from torch2tfl.tasks.labels import LABELS_FILE, given_labels, label_files
 from torch2tfl.tasks.pretrained import input_of, processor_part
 from torch2tfl.tasks.tokenizing import TOKENIZER_FILE
+from torch2tfl.tasks.transcription import Transcription
 from torch2tfl.tasks.transcripts import characters_right
 from torch2tfl.tasks.vision_libraries import transformers_head
 
@@ -32,6 +36,7 @@ SILENT = ("<s>", "</s>")
 class SpeechToText(AudioTask):
     name = "speech-to-text"
     measure = Measure("characters right", 0.8)
+    settings = (*AudioTask.settings, "context")
     overlap = 0.25
 
     blank: int
@@ -39,14 +44,23 @@ class SpeechToText(AudioTask):
 
     @classmethod
     def recognises(cls, given: Given) -> bool:
-        return transformers_head(given.model) == "CTC"
+        return transformers_head(given.model) == "CTC" or Transcription.recognises(given)
+
+    @classmethod
+    def form_with(cls, fields: Mapping[str, Any]) -> type[BaseTask]:
+        return cls if "blank" in fields else Transcription
 
     @classmethod
     def wrap(cls, given: Given) -> Wrapped:
         from torch2tfl.tasks.wrapping import main_output
 
+        generates, name = Transcription.recognises(given), type(given.model).__name__
+        if getattr(given.options, idle := "labels" if generates else "context") is not None:
+            raise ConversionError(f"{idle} has no effect on {name}: leave it out")
+        if generates:
+            return Transcription.wrap(given)
         if input_of(given.model) and not cls.recognises(given):
-            raise ConversionError(f"speech-to-text is for CTC models, and {type(given.model).__name__} is not one")
+            raise ConversionError(f"speech-to-text is for CTC models and encoder-decoders, and {name} is neither")
         audio = AudioInput(given, SECONDS)
         example, labels = main_output(audio.tried(), "logits"), given_labels(given.options)
         if example.squeeze().ndim != 2 or not example.is_floating_point():

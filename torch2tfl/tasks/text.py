@@ -100,7 +100,7 @@ class TextInput:
         like = self.arguments.like
         if like is not None and (like.is_floating_point() or like.ndim not in (1, 2)):
             raise ConversionError("this task is for a model that takes token ids: integers of [batch, tokens]")
-        _check_vocabulary(self.tokenizer, model)
+        check_vocabulary(self.tokenizer, model)
         limits = [MOST_TOKENS, getattr(own, "model_max_length", 0), _positions(model)]
         limit = min(one for one in limits if one > 0)
         self.dim = dynamic_length(given, "tokens", 2, limit)
@@ -163,7 +163,7 @@ class TextInput:
         return tuple(torch.nn.functional.pad(torch.atleast_2d(x).int(), (0, missing)) for x in rows)
 
 
-def _check_vocabulary(tokenizer: Tokenizer, model: Any) -> None:
+def check_vocabulary(tokenizer: Tokenizer, model: Any) -> None:
     """transformers makes up a tokenizer of a few special tokens for a folder that has none."""
     size = tokenizer.get_vocab_size(with_added_tokens=False)
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
@@ -179,6 +179,8 @@ def _positions(model: Any) -> int:
     """How many tokens a transformers model can tell apart, or 0. RoBERTa's kind counts from after its padding."""
     if not input_of(model):
         return 0
+    if model.config.is_encoder_decoder and model.can_generate():
+        return _positions(model.get_encoder())
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return (getattr(model.config, "max_position_embeddings", None) or 0) - (0 if padding is None else padding + 1)
