@@ -10,9 +10,11 @@ import torch
 import transformers
 from click.testing import CliRunner
 
+import torch2tfl
 from support import runtimes
 from support.language_models import tiny, tokenizer
 from support.model_files import NET, folder, write  # noqa: F401
+from torch2tfl import Task
 from torch2tfl.cli import main
 from torch2tfl.fileformat.reader import read_file
 from torch2tfl.generation.decoding import Decoder
@@ -22,6 +24,13 @@ WINDOW = ("--context", 40, "--prefill", 12)
 SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.2] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
 LONG = {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_d_ssm": 128, "mamba_chunk_size": 8}
+STATEFUL = [
+    ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    ("mamba", {"state_size": 8}),
+    ("mamba2", {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8}),
+    ("falcon_h1", MAMBA),  # each layer both attends and has states
+]
 CLIENT = """
 import json, sys, litert_lm
 with litert_lm.Engine(sys.argv[1], cache_dir=":nocache") as engine:
@@ -55,12 +64,14 @@ def saved(model, *others):
         ("phi3", LONG),
         ("gpt2", {}),
         ("bloom", {}),
+        *STATEFUL,
     ],
 )
 def test_the_file_generates_what_transformers_does(kind, changes):
     model = tiny(kind, **changes)
     generation = run("convert", saved(model), "out.tflite", *WINDOW)["verification"]["generation"]
-    assert generation["prompt_lengths"] == [17, 25] and generation["steps"] == 40 and generation["agreement"] == 1
+    assert generation["prompt_lengths"] == [13 if kind in ("mamba", "mamba2", "falcon_h1") else 17, 25]
+    assert generation["steps"] >= 40 and generation["agreement"] == 1
     # Against one plain call, with no cache. The last prefill is padded, and would reach past the end of the context.
     tokens = torch.randint(3, 80, (40,)).tolist()
     decoder = Decoder(file_of("out.tflite"))
@@ -78,6 +89,31 @@ def test_a_cpu_reads_only_the_filled_part_of_a_long_cache(kind, changes, target,
     assert result["verification"]["generation"]["agreement"] == 1
     softmaxes = [op for op in read_file(folder / "out.tflite").operators() if op.name == "SOFTMAX"]
     assert {bool(op.inputs[0].dynamic) for op in softmaxes} == {target == "cpu"}
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("gemma2", SLIDING), STATEFUL[0]])
+def test_two_prefills_from_one_trace_read_a_prompt_of_any_length(kind, changes, monkeypatch):
+    model, traces, export = tiny(kind, **changes), [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: traces.append(1) or export(*args, **kwargs))
+    converted = torch2tfl.convert(model, task=Task("text-generation", context=150, prefill=40), verify=False)
+    assert list(converted.signatures) == ["prefill_40", "prefill_16", "decode"] and len(traces) == 2
+    assert converted.signatures["prefill_16"].inputs[0].shape == (1, 16)
+    tokens, decoder = torch.randint(3, 80, (150,)).tolist(), Decoder(file_of(converted))
+    want = model(torch.tensor([tokens]), use_cache=False).logits[0]
+    for length in (0, 1, 16, 39, 40, 57, 149):
+        decoder.restart()
+        decoder.read(tokens[:length])
+        got = torch.from_numpy(decoder.logits_after(tokens[length]))
+        torch.testing.assert_close(got, want[length], atol=1e-3, rtol=1e-3)
+
+
+def test_a_model_that_goes_by_the_number_of_tokens_is_traced_for_each():
+    model = tiny()
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda _, args, y: torch.cat(y.split(16, 1), 1) if y.shape[1] > 20 else y
+    )
+    converted = torch2tfl.convert(model, task=Task("text-generation", context=100, prefill=40))
+    assert list(converted.signatures) == ["prefill_40", "prefill_16", "decode"]
 
 
 def test_the_layout_of_the_file(folder):  # noqa: F811
@@ -129,7 +165,7 @@ def test_verify_tells_a_wrong_window():
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (lambda: tiny("mamba"), WINDOW, "recurrent"),
+        (lambda: tiny("rwkv"), WINDOW, "static"),
         (lambda: tiny("gpt_neo", attention_types=[[["global", "local"], 1]]), WINDOW, "static key-value cache"),
         (lambda: tiny().model, WINDOW, "no causal language model"),
         (

@@ -15,3 +15,4 @@ from torch2tfl.capture.exportable import (
     title_of,
 )
 from torch2tfl.capture.program import Captured, capture
+from torch2tfl.capture.specialised import Specialised

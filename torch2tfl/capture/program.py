@@ -18,6 +18,7 @@ from torch2tfl.capture import attribute_state, diagnosis, dynamic_shapes, python
 from torch2tfl.capture.dynamic_shapes import Request, Slot
 from torch2tfl.capture.exportable import Arguments, Exportable, name_of, parameter_names
 from torch2tfl.capture.size_limits import SizeLimits
+from torch2tfl.capture.specialised import Specialised
 from torch2tfl.errors import ConversionError, Unsupported
 from torch2tfl.fileformat.metadata import DynamicSize, Interface, Tree
 from torch2tfl.ir.dtypes import dtype_name
@@ -197,6 +198,8 @@ def _describe(
     if not interface.outputs.tensors:
         raise ConversionError(f"{name} returns no tensor, so the file would compute nothing")
     notices = [*notices, *diagnosis.on_checks(export.unmade_checks(program)), *limits.notices]
+    if isinstance(program, Specialised):
+        return Captured(program, *program.fixed(interface, limits.symbols()), notices)
     return Captured(program, interface, limits.symbols(), notices)
 
 

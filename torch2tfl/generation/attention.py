@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from torch2tfl.decomps import register_decomp
+
 MASKED = -1e30  # finite, so that a row of padding gives no NaN, which would reach the cache
 STEP = 128  # tokens that the part in use grows by: the runtime plans its memory anew at each change
 _HARMLESS = ("position_ids", "cache_position")
@@ -47,14 +49,15 @@ class Attention:
         if mask not in self._biases:
             bias = torch.where(mask, 0.0, MASKED) if mask.dtype == torch.bool else mask
             self._biases[mask] = bias if used is None else bias.narrow(-1, 0, used.shape[0])
-        if used is not None:  # GATHER copies whole rows, and a SLICE of varying size an element at a time
-            key, value = key.index_select(2, used), value.index_select(2, used)
-        result = _attention(query, key, value, self._biases[mask], kwargs.get("scaling"))
-        return result.transpose(1, 2).contiguous(), None
+        return attended(query, key, value, self._biases[mask], used, kwargs.get("scaling")), None
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, used: Tensor | None, scale: float | None
+) -> Tensor:
     """The heads of a group are further rows of one product, so the cache is not copied for each."""
+    if used is not None:  # GATHER copies whole rows, and a SLICE of varying size an element at a time
+        key, value = key.index_select(2, used), value.index_select(2, used)
     batch, heads, count, size = query.shape
     rows = (query * (size**-0.5 if scale is None else scale)).reshape(batch, key.shape[1], -1, size)
     scores = rows @ key.mT
@@ -62,4 +65,10 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: f
         weights = (scores + bias).softmax(-1)
     else:
         weights = (scores.reshape(batch, heads, count, key.shape[2]) + bias).softmax(-1).reshape(scores.shape)
-    return (weights @ value).reshape(batch, heads, count, -1)
+    return (weights @ value).reshape(batch, heads, count, -1).transpose(1, 2).contiguous()
+
+
+# To export it is one operator: following these steps with a varying size would take a third of the whole trace.
+attended = torch.library.custom_op("torch2tfl_language::attended", _attention, mutates_args=())
+attended.register_fake(lambda query, key, value, *_: query.new_empty(*query.transpose(1, 2).shape[:3], value.shape[3]))
+register_decomp(attended)(_attention)

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 
-from torch2tfl.capture import capture
+from torch2tfl.capture import Specialised, capture
 from torch2tfl.errors import ConversionError, as_refusal
 from torch2tfl.generation.attention import Attention
 from torch2tfl.generation.caches import Layout
 from torch2tfl.generation.decoding import DECODE, PREFILL_PREFIX
 from torch2tfl.options import CONTEXT, PREFILL
 from torch2tfl.pytorch import in_eval_mode
+
+SHORT_PREFILL = 16  # tokens, of a second signature for what is left of a prompt
 
 
 def programs(model: Any, context: int | None, prefill: int | None, static: bool) -> dict[str, ExportedProgram]:
@@ -32,39 +34,73 @@ def programs(model: Any, context: int | None, prefill: int | None, static: bool)
             _keep_frequencies(module)
         with as_refusal(f"{name} fails with a static cache"):
             layout = Layout(model)
-        counts = {f"{PREFILL_PREFIX}{prefill}": prefill, DECODE: 1}
-        return {key: _program(model, layout, n, context, key == DECODE, static) for key, n in counts.items()}
+        steps = _Steps(model, layout, context, static)
+        prefills = steps.prefills(prefill if steps.takes_padding else 1)
+        return {f"{PREFILL_PREFIX}{n}": one for n, one in prefills.items()} | {DECODE: steps.traced(1, logits=True)}
 
 
-def _program(model: Any, layout: Layout, count: int, context: int, with_logits: bool, static: bool) -> ExportedProgram:
-    takes = inspect.signature(model.forward).parameters
-    # A model takes a mask with four axes as it is. Given the keys in sight, it adds its own windows, or positions.
-    whole_mask = not layout.windowed and "position_ids" in takes
+class _Steps:
+    def __init__(self, model: Any, layout: Layout, context: int, static: bool) -> None:
+        self._model, self._layout, self._context, self._static = model, layout, context, static
+        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        # A model takes a mask with four axes as it is. Given the keys in sight, it adds its own windows, or positions.
+        self._whole_mask = not layout.windowed and self._takes_positions
+        # Padding would move a recurrent state on. A layer with states would take the keys in sight for its own tokens.
+        self.takes_padding = not layout.recurrent and (self._whole_mask or not layout.stateful)
 
-    def forward(self: Any, tokens: Tensor, input_pos: Tensor, mask: Tensor, **caches: Tensor) -> dict[str, Tensor]:
-        cache, attention = layout.cache(caches, input_pos[:1]), Attention()
-        if not static:
-            attention.keep_to(input_pos[:1] + count, context)
-        with attention.installed():
-            result = model.forward(
-                tokens,
-                attention_mask=mask if whole_mask else mask.amax((1, 2)) > -1,
-                use_cache=True,
-                **{layout.keyword: cache},
-                **({"position_ids": input_pos[None]} if "position_ids" in takes else {}),
-            )
-        return layout.contents(cache.layers) | ({"logits": result.logits} if with_logits else {})
+    def prefills(self, longest: int) -> dict[int, ExportedProgram]:
+        """Both come from one trace, unless the model's code goes another way for another number of tokens."""
+        if longest < 2 * SHORT_PREFILL:
+            return {longest: self.traced(longest)}
+        counts = longest, SHORT_PREFILL
+        try:
+            program = self.traced(longest, count=Dim("count", min=SHORT_PREFILL, max=longest))
+            return {n: capture(Specialised(program, ((), self._example(n))), (), {}).program for n in counts}
+        except ConversionError:
+            return {n: self.traced(n) for n in counts}
 
-    # It holds the model's own tensors and submodules, so that their paths stay the ones that the user knows.
-    step = type(type(model).__name__, (torch.nn.Module,), {"forward": forward})()
-    for store in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-        vars(step)[store] = vars(model)[store]
-    positions = torch.arange(count, dtype=torch.int32)
-    mask = torch.where(torch.arange(context) <= positions[:, None], 0.0, -1e4)[None, None]
-    example = {"tokens": positions[None] % 2, "input_pos": positions, "mask": mask, **layout.empty(context)}
-    program = capture(step, (), example).program
-    program.example_inputs = (), example
-    return program
+    def traced(self, length: int, logits: bool = False, count: Dim | None = None) -> ExportedProgram:
+        example = self._example(length)
+        shapes = torch.export.ShapesCollection()
+        for name, axis in (("tokens", 1), ("input_pos", 0), ("mask", 2)):
+            shapes[example[name]] = {axis: count}
+        program = capture(self._module(logits), (), example, shapes if count else None).program
+        program.example_inputs = (), example
+        return program
+
+    def _example(self, count: int) -> dict[str, Tensor]:
+        positions = torch.arange(count, dtype=torch.int32)
+        mask = torch.where(torch.arange(self._context) <= positions[:, None], 0.0, -1e4)[None, None]
+        return {
+            "tokens": positions[None] % 2,
+            "input_pos": positions,
+            "mask": mask,
+            **self._layout.empty(self._context),
+        }
+
+    def _module(self, with_logits: bool) -> torch.nn.Module:
+        model, layout, context, static = self._model, self._layout, self._context, self._static
+        whole_mask, takes_positions = self._whole_mask, self._takes_positions
+
+        def forward(self: Any, tokens: Tensor, input_pos: Tensor, mask: Tensor, **caches: Tensor) -> dict[str, Tensor]:
+            cache, attention = layout.cache(caches, input_pos), Attention()
+            if layout.used and not static:
+                attention.keep_to(input_pos[:1] + input_pos.shape[0], context)
+            with attention.installed():
+                result = model.forward(
+                    tokens,
+                    attention_mask=None if not layout.used else mask if whole_mask else mask.amax((1, 2)) > -1,
+                    use_cache=True,
+                    **{layout.keyword: cache},
+                    **({"position_ids": input_pos[None]} if takes_positions else {}),
+                )
+            return layout.contents(cache.layers) | ({"logits": result.logits} if with_logits else {})
+
+        # It holds the model's own tensors and submodules, so that their paths stay the ones that the user knows.
+        step = type(type(model).__name__, (torch.nn.Module,), {"forward": forward})()
+        for store in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(step)[store] = vars(model)[store]
+        return step
 
 
 def _limits(model: Any) -> Iterator[tuple[int, str]]:

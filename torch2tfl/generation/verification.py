@@ -18,6 +18,7 @@ from torch2tfl.runtime import ModelFile
 from torch2tfl.verification import snr, tolerance, widened
 
 STEPS = 64  # after a prompt somewhat longer than one prefill
+LEAST_PROMPT = 48  # tokens, however short the prefill
 LAST_STEPS = 16  # after one that leaves only these of the context
 PROSE_STEPS = 32  # of the first prompt itself, in a quantized file
 TOLERANCE = 1e-3  # of a float file's logits, as a share of their standard deviation
@@ -29,7 +30,10 @@ def verify_generation(model: Any, tokenizer: Any, file: ModelFile, settings: Ver
     """The file is fed transformers' tokens, so that one different choice does not spoil the steps after it."""
     marks = snr.marks_for(*file.quantized_types, settings)
     decoder = Decoder(file)
-    context, first = decoder.context, min(decoder.prefill * 5 // 4 + 2, decoder.context)
+    context, first = (
+        decoder.context,
+        min(max(decoder.prefill * 5 // 4 + 2, min(LEAST_PROMPT, decoder.context // 3)), decoder.context),
+    )
     plans = {first: min(STEPS, context - first + 1)}
     plans.setdefault(max(context - LAST_STEPS + 1, first), LAST_STEPS)
     runs = [_generated(model, _prompt(model, tokenizer, n, settings.seed), steps) for n, steps in plans.items()]

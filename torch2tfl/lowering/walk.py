@@ -183,6 +183,8 @@ class _Walk:
         factor, symbol = term.as_coeff_Mul()
         if not symbol.is_Symbol:  # such as the sum of two other sizes: the file reads it from this axis
             offset, factor, symbol = 0, 1, expr
+        if (known := self.sizes.get(symbol)) and known.low == known.high:
+            self.numbers[symbol] = known.low
         if symbol not in self.numbers:
             parts = [self.sizes[part] for part in sorted(symbol.free_symbols, key=str)]
             low, high = (parts[0].low, parts[0].high) if symbol.is_Symbol else (1, None)
