@@ -23,11 +23,12 @@ from torch2tfl.ops import tfl
 from torch2tfl.options import FLOAT, TEXT_GENERATION, Calibration, Options, Quantization, Task, VerifyOptions, as_task
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
-from torch2tfl.quantize import Host, Samples, is_quantized, per_signature, quantize, stored
+from torch2tfl.quantize import Host, Samples, is_quantized, per_signature, quantize
 from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, Verdict
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
 from torch2tfl.sources import ultralytics
+from torch2tfl.sources.real_data import divided
 from torch2tfl.sources.source import Source
 from torch2tfl.sources.task import for_task, with_wrapped_paths
 from torch2tfl.targets import Consequence, Runtime, Target, choose, clients
@@ -36,7 +37,7 @@ from torch2tfl.tasks.ultralytics import is_ultralytics
 from torch2tfl.transforms import run_passes
 from torch2tfl.verification import Background, matched, verify_signatures
 
-VERIFIED_SAMPLES, SPARE_SAMPLES, FEW_SAMPLES = 8, 64, 4
+FEW_SAMPLES = 4
 
 Progress = Callable[[str, int, int], None]  # what is being done; and how many are done of how many, or zeros
 
@@ -66,7 +67,7 @@ def convert(source: Source, options: Options, progress: Progress = lambda *_: No
     if settings := options.verification:
         settings = replace(settings, budget=options.quantization.min_snr if options.quantization else None)
         with run.stage("verify"):
-            report = subject.judge(file, settings, Background(run.real, run.spare, run.origins))
+            report = subject.judge(file, settings, replace(run.background, origins=run.origins))
             # Without rounding, a fault shows for what it is. A model that came quantized has no such form.
             if report.uneven and not any(map(is_quantized, run.floats.values())):
                 unrounded = subject.judge(run.in_float(), VerifyOptions(trials=0, seed=settings.seed), Background())
@@ -101,7 +102,8 @@ def check(source: Source, options: Options, progress: Progress = lambda *_: None
 def verify(
     source: Source, file: ModelFile, settings: VerifyOptions, calibration: Calibration = None, task: Task | None = None
 ) -> Report:
-    if task is None and (recorded := task_in(file.path)):
+    recorded = task_in(file.path)
+    if task is None and recorded:
         task, source = recorded.options(), replace(source, task=recorded)
     if task is None and generates(file) and hasattr(source.model, "generate"):
         task = Task(TEXT_GENERATION)
@@ -114,14 +116,15 @@ def verify(
     if isinstance(model := source.model, Generator):
         if (key := model.judged_on) not in file.signatures or calibration is None:
             return model.verify(file, settings)
-        with stored(per_signature(calibration, list(file.signatures))[key], file.signatures[key].interface) as samples:
-            return model.verify_on(file, settings, _some(samples))
-    subject, real, spare = _subject(source), {}, {}
-    signatures = matched(subject.exportables(False), file)
-    for key, data in per_signature(calibration, list(signatures)).items():
-        with stored(data, signatures[key].interface) as samples:
-            real[key], spare[key] = _some(samples), _some(samples, SPARE_SAMPLES) if file.has_branches else []
-    return subject.judge(file, settings, Background(real, spare))
+        own = per_signature(calibration, list(file.signatures))[key]
+        with divided(own, None, {key: file.signatures[key].interface}, False, ()) as data:
+            return model.verify_on(file, settings, data.background.samples[key])
+    subject = _subject(source)
+    interfaces = {key: one.interface for key, one in matched(subject.exportables(False), file).items()}
+    # Only a file that was made for this task has the inputs and outputs that its answers are read from.
+    judging = source.task if type(source.task) is type(recorded) else None
+    with divided(calibration, judging, interfaces, False, interfaces if file.has_branches else ()) as data:
+        return subject.judge(file, settings, data.background)
 
 
 @dataclass(frozen=True)
@@ -182,8 +185,7 @@ class _Run:
         self.problems: list[Problem] = []
         self.notices = list(source.notices)
         self.counts: Counter[str] = Counter()
-        self.real: dict[str, list[list[Tensor]]] = {}
-        self.spare: dict[str, list[list[Tensor]]] = {}
+        self.background = Background()
         self.summary: Summary | None = None
         self.verdicts: dict[Runtime, Verdict] = {}
 
@@ -252,22 +254,23 @@ class _Run:
         return {key: lowering.transposed_at_boundary(one.graph, self.interfaces[key]) for key, one in lowered.items()}
 
     def _quantized(self, graphs: dict[str, Graph]) -> dict[str, Graph]:
-        samples, hosts = {}, {}
+        task, asked, samples, hosts = self.task, self.options.quantization, {}, {}
+        calibrates = bool(asked and (asked.min_snr or any(mode.bits for mode in asked.modes)))
+        only_verifies = not (asked or self.persevere) and bool(self.options.verification)
+        branching = [key for key, graph in graphs.items() if any(node.op is tfl.if_ for node in graph.walk())]
         try:
-            with contextlib.ExitStack() as files:
-                for key, data in per_signature(self.options.calibration, list(graphs)).items():
+            with divided(self.options.calibration, task, self.interfaces, calibrates, branching, self.progress) as data:
+                self.background = data.background
+                few = [notice for given in data.calibration.values() for notice in _on_few_samples(given, asked)]
+                self.notices += few or data.notices
+                for key, given in data.calibration.items():
                     interface = self.interfaces[key]
-                    given = files.enter_context(stored(data, interface, self.progress))
-                    self.real[key] = _some(given)
-                    if any(node.op is tfl.if_ for node in graphs[key].walk()):
-                        self.spare[key] = _some(given, SPARE_SAMPLES)
-                    self.notices += _on_few_samples(given, self.options.quantization)
                     fitted = functools.partial(lowering.as_graph_takes, interface=interface, graph=graphs[key])
-                    samples[key] = given and given.mapped(fitted)
+                    samples[key] = given.mapped(fitted) if given and not only_verifies else None
                     random = [i for i, y in enumerate(interface.outputs.tensors) if y.name in interface.random_outputs]
-                    floats = bool(self.task and self.task.float_outputs)
-                    hosts[key] = Host(functools.partial(_runner, interface=interface), self.progress, random, floats)
-                graphs, self.summary = quantize(graphs, self.options.quantization, self.target.kernels, samples, hosts)
+                    load = functools.partial(_runner, interface=interface)
+                    hosts[key] = Host(load, self.progress, random, bool(task and task.float_outputs), bool(task))
+                graphs, self.summary = quantize(graphs, asked, self.target.kernels, samples, hosts)
         except ConversionError as error:
             if not self.persevere:
                 raise
@@ -289,14 +292,10 @@ class _Run:
         self.verdicts = {runtime: verdicts.pop(runtime) for runtime in self.target.devices}
         self._refuse([problem for verdict in verdicts.values() for problem in verdict.rejected])
         for key, graph in () if self.problems or not self.target.lints else floats.items():
-            given = self.real[key] or example_tensors(self.exportables[key], *self.subject.example)
+            given = self.background.samples.get(key) or example_tensors(self.exportables[key], *self.subject.example)
             examples = [lowering.as_graph_takes(one, self.interfaces[key], graph) for one in given]
             warnings = next(iter(self.verdicts.values())).warnings
             warnings.extend(one for lint in self.target.lints for one in lint(graph, examples) if one not in warnings)
-
-
-def _some(samples: Samples | None, most: int = VERIFIED_SAMPLES) -> list[list[Tensor]]:
-    return list(samples.spread(most)) if samples else []
 
 
 def _on_few_samples(samples: Samples | None, quantization: Quantization | None) -> list[str]:
@@ -316,7 +315,7 @@ def _runner(graph: Graph, interface: metadata.Interface) -> Callable[[Sequence[T
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
         results = file.signatures[key].run_tensors(file.session, dict(zip(names, inputs, strict=True)))
-        return [results[leaf.name] for leaf in interface.outputs.tensors]
+        return [results[name] for name in _names(interface.outputs, len(graph.outputs) - len(graph.state))]
 
     return run
 
@@ -349,6 +348,6 @@ def _write(
 
 
 def _names(tree: metadata.Tree, count: int) -> list[str]:
-    """A graph that is only checked has further inputs and outputs, where its failed nodes were."""
+    """A graph that is only checked or measured may have further inputs and outputs, as where its failed nodes were."""
     names = [leaf.name for leaf in tree.tensors]
     return names + [f"loose {position}" for position in range(len(names), count)]

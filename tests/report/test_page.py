@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from PIL import Image
 
 from support.model_files import folder, write  # noqa: F401
+from support.pictures import picture
 from support.runtimes import browser_page
 from torch2tfl.cli import main
 from torch2tfl.errors import Problem
@@ -50,13 +52,14 @@ def browser():
         yield page
 
 
-def opened(browser, name="page.html"):
+def opened(browser, name="page.html", pictures=0):
     """The page's text with everything unfolded. It must have fetched nothing, and made no element from a name."""
     requests, address = [], Path(name).resolve().as_uri()
     browser.on("request", lambda request: requests.append(request.url))
     browser.goto(address)
     browser.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
-    assert requests == [address] and not browser.locator("img, script, b").count()
+    assert requests == [address] and not browser.locator("script, b").count()
+    assert browser.locator("img").count() == pictures
     assert browser.evaluate("document.documentElement.scrollWidth <= innerWidth")
     return browser.inner_text("body")
 
@@ -105,3 +108,18 @@ def test_two_thousand_layers_and_source_lines(browser, scheme):
     assert figure["x"] <= mark["x"] and mark["x"] + mark["width"] <= figure["x"] + figure["width"]
     paper = browser.evaluate("getComputedStyle(document.body).backgroundColor")
     assert (paper == "rgb(255, 255, 255)") == (scheme == "light")
+
+
+@pytest.mark.parametrize(("task", "pictures"), [("image-classification", 3), ("image-segmentation", 6)])
+def test_the_samples_that_changed_most(browser, task, pictures):
+    head = "nn.AdaptiveAvgPool2d(1), nn.Flatten()" * (task == "image-classification")
+    model = write(f"def get_model():\n    return nn.Sequential(nn.Conv2d(3, 2, 1), {head}), (torch.zeros(1, 3, 8, 8),)")
+    Path("labels.txt").write_text(f"{HOSTILE}\n<b>{HOSTILE}\n")
+    Path("photos").mkdir()
+    for seed in range(3):
+        Image.fromarray(picture(seed)).save(f'photos/{seed}"><b>&amp;.png')
+    words = "--task", task, "--labels", "labels.txt", "--calibration", "photos", "--report", "page.html"
+    run("convert", model, "app.tflite", *words)
+    text = opened(browser, pictures=pictures)
+    assert "The samples that changed most" in text and HOSTILE in text and 'photos/2"><b>&amp;.png' in text
+    assert browser.evaluate("[...document.images].every(one => one.naturalWidth == 280)")

@@ -278,3 +278,13 @@ def test_boxes_found_again():
     assert found_again([box(), box(left=50)], [box()]) == found_again([box()], [box(), box("dog")]) == 0.5
     for other in ([], [box("dog")], [box(left=5)], [box(score=0.2)]):
         assert found_again([box()], other) == 0
+
+
+def test_an_error_budget_measures_the_candidates():
+    net, data = Colours(), [as_pil(picture(seed)) for seed in range(1, 17)]
+    model = torch2tfl.convert(net, EXAMPLE, task=TASK, quantize=Quantization("int8", min_snr=20), calibration=data)
+    assert "Boxes found again: 1.000 on 4 samples that did not calibrate" in model.summary
+    assert "error budget met" in model.summary and "the error budget needs it" not in model.summary
+    net.centres = torch.tensor([WIDTH, HEIGHT]) - net.centres
+    report = torch2tfl.verify(net, model, EXAMPLE, calibration=data)
+    assert "no longer does its job" in report.failures[0] and len(report.task.changed_most[0].thumbnails) == 2

@@ -177,9 +177,10 @@ def take_options(given: dict[str, Any], out: str = "") -> Options:
     given["task"] = task = take_task(given)
     given["language"] = LanguageOptions(bundled=True) if bundled else None
     given["quantize"] = quantization = _take_quantization(given)
-    if given["calibration"] and not quantization:
-        raise WrongUsage("--calibration has no effect without --quantize")
-    if task and task.name == records.TEXT_GENERATION:
+    generates = bool(task and task.name == records.TEXT_GENERATION)
+    if given["calibration"] and not quantization and (generates or not given.get("verify")):
+        raise WrongUsage("--calibration has no effect here without --quantize")
+    if generates:
         if quantization and (
             given["calibration"] or quantization.min_snr or any(m.integer for m in quantization.modes)
         ):

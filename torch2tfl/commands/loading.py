@@ -16,7 +16,7 @@ def loaded(arguments: Arguments, options: Options) -> tuple[Source, Options]:
     source = load_source(arguments)
     if not options.task:  # which may know what the model takes
         require_examples(source)
-    calibration = calibration_for(source, options.calibration) if options.quantize else None
+    calibration = calibration_for(source, options.calibration) if options.quantize or options.calibration else None
     return source, replace(options, calibration=calibration)
 
 

@@ -1,6 +1,6 @@
 """Float TFL graph to quantized TFL graph. `quantizer.py` has the steps in order, and the modes are in `options.py`."""
 
-from torch2tfl.quantize.calibration_data import Samples, per_signature, placed_samples, stored
+from torch2tfl.quantize.calibration_data import MOST_HELD_OUT, Samples, held_out, per_signature, placed_samples, stored
 from torch2tfl.quantize.prequantized import is_quantized
 from torch2tfl.quantize.quantizer import Host
 from torch2tfl.quantize.signatures import quantize

@@ -16,6 +16,8 @@ from torch2tfl.fileformat.metadata import Interface, Tree
 from torch2tfl.ir.dtypes import dtype_name
 from torch2tfl.pytorch import pytrees
 
+MOST_HELD_OUT = 32
+
 Sample = list[Tensor]  # the file's inputs, in its order
 _ARRAYS = Tensor | np.ndarray | np.generic
 
@@ -55,6 +57,12 @@ class Samples:
     def spread(self, most: int) -> "Samples":
         """At most so many, from all over: data is often sorted by class."""
         return self.only(range(0, len(self), -(-len(self) // most)))
+
+
+def held_out(count: int) -> range:
+    """The positions of the samples that judge and do not calibrate: a quarter, from all over."""
+    every = max(min(4, count), -(-count // MOST_HELD_OUT))
+    return range(every - 1, count, every)
 
 
 class SampleWriter(contextlib.AbstractContextManager["SampleWriter"]):

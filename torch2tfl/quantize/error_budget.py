@@ -1,6 +1,10 @@
-"""Meeting an error budget: raising the precision of the most sensitive layers, and no more of them than it takes."""
+"""Meeting an error budget: raising the precision of the most sensitive layers, and no more of them than it takes.
+
+Without a budget, the same search mends a dynamic mode where a few layers do most of the harm.
+"""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +27,13 @@ from torch2tfl.transforms.masks import is_signal
 PROBES = 3  # samples that sensitivity is measured on
 CLOSE_ENOUGH = 1 / 50  # of the candidates: each halving of the search costs a run in the interpreter
 NEEDED = "the error budget needs it"
+SENSITIVE = "the calibration data shows that rounding there does much harm"
+SOUND, WORTHWHILE, SLACK = (
+    20.0,
+    3.0,
+    1.0,
+)  # in dB: the aim of mending, the least gain, and what fewer layers may lose
+FEW = 1 / 10  # of the weights: the most that one stage of mending raises
 
 Call = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 Raise = dict[Node, Choice]  # one step up in precision
@@ -43,25 +54,21 @@ class Budget:
     judged: list[int]
     load: Callable[[Plan], Call]
 
+    def __post_init__(self) -> None:
+        self.readers = readers_in(self.graph)
+        self.wanted = [[outputs[i] for i in self.judged] for outputs in map(Interpreter(self.graph), self.held_out)]
+        self.reason = NEEDED if self.planner.options.min_snr else SENSITIVE
+
     def meet(self, plan: Plan) -> tuple[Plan, float]:
         """The plan that meets the budget, and its ratio."""
         target = self.planner.options.min_snr or 0
-        self.readers = readers_in(self.graph)
-        self.wanted = [[outputs[i] for i in self.judged] for outputs in map(Interpreter(self.graph), self.held_out)]
         snr = self._measure(plan)
         for stage in (
             () if self.planner.options.integer_only else (self._activations, self._bits, self._inputs, self._floats)
         ):
             if snr >= target or not (steps := stage(plan)):
                 continue
-            base, low, high = plan, 0, len(steps)
-            snr = self._measure(plan := self._raised(base, steps))
-            while snr >= target and high - low > max(1, CLOSE_ENOUGH * len(steps)):
-                middle = (low + high) // 2
-                if (found := self._measure(trial := self._raised(base, steps[:middle]))) >= target:
-                    high, plan, snr = middle, trial, found
-                else:
-                    low = middle
+            plan, snr = self._fewest(plan, steps, target, self._measure(self._raised(plan, steps)))
         if all(choice.mode is FLOAT or not (choice.mode.integer or weights_of(node)) for node, choice in plan.items()):
             raise ConversionError(f"the error budget of {target:g} dB cannot be met with any layer quantized")
         if snr < target:
@@ -71,6 +78,31 @@ class Budget:
                 "Lower it, or try a more precise mode."
             )
         return plan, snr
+
+    def mend(self, plan: Plan) -> Plan:
+        """Raises a few layers if that gains much. It never refuses, and leaves alone what the user's patterns name."""
+        snr, most = self._measure(plan), FEW * _weights_in(plan)
+        for stage in (self._bits, self._inputs):
+            if snr >= SOUND - WORTHWHILE:
+                break
+            steps = [
+                one for one in stage(plan) if _weights_in(one) <= most and not any(map(self.planner.is_named, one))
+            ]
+            steps = steps[: sum(total <= most for total in itertools.accumulate(map(_weights_in, steps)))]
+            if steps and (best := self._measure(self._raised(plan, steps))) >= snr + WORTHWHILE:
+                plan, snr = self._fewest(plan, steps, min(SOUND, best - SLACK), best)
+        return plan
+
+    def _fewest(self, plan: Plan, steps: list[Raise], target: float, snr: float) -> tuple[Plan, float]:
+        """The plan with as few of the first steps as reach the target, or else all of them, which give `snr`."""
+        low, high = 0, len(steps)
+        while snr >= target and high - low > max(1, CLOSE_ENOUGH * len(steps)):
+            middle = (low + high) // 2
+            if (found := self._measure(self._raised(plan, steps[:middle]))) >= target:
+                high, snr = middle, found
+            else:
+                low = middle
+        return self._raised(plan, steps[:high]), snr
 
     def _raised(self, plan: Plan, steps: list[Raise]) -> Plan:
         return without_islands(plan | {node: choice for step in steps for node, choice in step.items()}, self.readers)
@@ -104,10 +136,14 @@ class Budget:
         integers = [node for node in plan if plan[node].mode.integer]
         groups = [sides[node] for node in self._ranked(error, [node for node in sides if sides[node]])]
         groups += [integers] if integers else []
-        return [{n: self.planner.with_float_activations(n, DYNAMIC_INT8, NEEDED) for n in group} for group in groups]
+        return [
+            {n: self.planner.with_float_activations(n, DYNAMIC_INT8, self.reason) for n in group} for group in groups
+        ]
 
     def _bits(self, plan: Plan) -> list[Raise]:
-        return [{node: Choice(DYNAMIC_INT8, NEEDED)} for node in self._by_weights(plan, lambda mode: mode.blockwise)]
+        return [
+            {node: Choice(DYNAMIC_INT8, self.reason)} for node in self._by_weights(plan, lambda mode: mode.blockwise)
+        ]
 
     def _inputs(self, plan: Plan) -> list[Raise]:
         """Dynamic kernels still round their input, to a range that they find as they run."""
@@ -119,10 +155,10 @@ class Budget:
             return node.op.run([(x / step).round() * step, *tensors[1:]], attrs)[0] - y
 
         layers = [node for node in plan if node.op.is_layer and plan[node].mode is DYNAMIC_INT8]
-        return [{node: Choice(WEIGHTS_ONLY, NEEDED)} for node in self._ranked(error, layers)]
+        return [{node: Choice(WEIGHTS_ONLY, self.reason)} for node in self._ranked(error, layers)]
 
     def _floats(self, plan: Plan) -> list[Raise]:
-        return [{node: Choice(FLOAT, NEEDED)} for node in self._by_weights(plan, _is_last_before_float)]
+        return [{node: Choice(FLOAT, self.reason)} for node in self._by_weights(plan, _is_last_before_float)]
 
     def _by_weights(self, plan: Plan, chosen: Callable[[Mode], bool]) -> list[Node]:
         def error(node: Node, tensors: Sequence[Any], attrs: dict[str, Any], y: Tensor) -> Tensor:
@@ -168,6 +204,10 @@ class _Sensitivity(Interpreter):
 
     def _weigh(self, node: Node, wrong: Tensor, gradient: Tensor) -> None:
         self.harm[node] += float((gradient * wrong).nan_to_num_(0, 0, 0).norm()) ** 2
+
+
+def _weights_in(plan: Plan) -> int:
+    return sum(weights.numel() for node in plan if (weights := weights_of(node)))
 
 
 def _is_last_before_float(mode: Mode) -> bool:

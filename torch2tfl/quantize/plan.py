@@ -93,6 +93,10 @@ class Planner:
             return Choice(WEIGHTS_ONLY, reason or "TFLite has no fast kernel for floats with these 8-bit weights")
         return Choice(mode, reason)
 
+    def is_named(self, node: Node) -> bool:
+        """Whether the user has chosen its mode by a pattern."""
+        return any(_matches(node, pattern) for pattern in self.options.layers)
+
     def _asked_for(self, graph: Graph) -> Plan:
         nodes = [node for node in graph.walk() if touches_floats(node)]
         plan = dict.fromkeys(nodes, Choice(mode_named(self.options.mode)))

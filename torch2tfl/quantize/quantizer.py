@@ -1,21 +1,22 @@
 """Quantizing one graph: the steps, in order."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from torch2tfl.errors import ConversionError
-from torch2tfl.ir import Constant, Graph, Node
+from torch2tfl.ir import Constant, Graph, Node, Value
+from torch2tfl.ops import tfl
 from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.options import Quantization
 from torch2tfl.quantize.calibration import Statistics
-from torch2tfl.quantize.calibration_data import Sample, Samples
+from torch2tfl.quantize.calibration_data import Sample, Samples, held_out
 from torch2tfl.quantize.emitter import Recipe, emit
 from torch2tfl.quantize.error_budget import Budget, Call
 from torch2tfl.quantize.hadamard import rotation
 from torch2tfl.quantize.integer_forms import FOR_INTEGERS, FOR_INTEGERS_ONLY
-from torch2tfl.quantize.layers import path_of
+from torch2tfl.quantize.layers import floats, path_of
 from torch2tfl.quantize.plan import Plan, Planner
 from torch2tfl.quantize.prequantized import Prequantized, is_quantized
 from torch2tfl.quantize.ranges import Ranges
@@ -26,7 +27,7 @@ from torch2tfl.quantize.weights import Weights
 from torch2tfl.results import Kept, Summary
 
 SMOOTHING_SAMPLES = 8
-MOST_HELD_OUT = 32
+MENDING_PROBES, MENDING_SAMPLES = 2, 4  # that rank the layers, and that measure a plan, where nobody has set a budget
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Host:
     progress: Callable[[str, int, int], None]
     random_outputs: list[int]
     float_outputs: bool = False  # whatever the boundary is
+    has_task: bool = False
 
 
 def quantize_graph(
@@ -47,7 +49,7 @@ def quantize_graph(
         return _adopt(graph, options, kernels, samples)
     if options is None:
         if samples:
-            raise ConversionError("calibration data has no effect without a quantization mode")
+            raise ConversionError("calibration data has no effect without a quantization mode or verification")
         return graph, None
     calibrated = [mode.name for mode in options.modes if mode.integer]
     if samples is None and (calibrated or options.min_snr):
@@ -69,7 +71,7 @@ def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Ho
             host.progress(label, done, len(some))
             yield sample
 
-    def build(plan: Plan) -> Graph:
+    def build(graph: Graph, plan: Plan) -> Graph:
         carried = options.modes[0].activations if options.integer_only else "float32"
         recipe = Recipe(plan, ranges, weights, planner.kernels, options.boundary, carried, host.float_outputs)
         return emit(graph, recipe)
@@ -80,7 +82,7 @@ def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Ho
     plan = planner.plan(graph)
     _refuse_floats(plan, options)
     if samples and options.min_snr:
-        samples, held_out = _split(samples)
+        samples, judging = _split(samples)
     data = samples if any(mode.bits for mode in options.modes) else None
     few, spares = data and data.spread(SMOOTHING_SAMPLES), static and not options.integer_only
     unlike = UnlikeRanges(graph, few) if few and spares else None
@@ -101,16 +103,43 @@ def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Ho
         plan = planner.plan(graph, ranges, rotations, spared)
         _refuse_floats(plan, options)
     host.progress("round weights", 0, 0)
+    outputs = graph.outputs[: len(graph.outputs) - len(graph.state)]
+    judged = [i for i, y in enumerate(outputs) if y.dtype == torch.float32 and i not in host.random_outputs]
+    measured, ranked = graph, [] if graph.state else _before_ranking(graph)
+    if ranked and (host.has_task or not options.min_snr):  # a budget without a task is a promise about the outputs
+        measured = replace(graph, outputs=[*outputs, *ranked])
+        judged = list(range(len(outputs), len(measured.outputs)))
+
+    def budget(fitting: Samples, judging: Samples) -> Budget:
+        def load(plan: Plan) -> Call:
+            return host.load(build(measured, plan))
+
+        return Budget(measured, planner, ranges, weights, fitting, judging, judged, load)
+
     if samples and options.min_snr:
-        outputs = graph.outputs[: len(graph.outputs) - len(graph.state)]
-        judged = [i for i, y in enumerate(outputs) if y.dtype == torch.float32 and i not in host.random_outputs]
         if not judged:
             raise ConversionError("an error budget needs a float output that is not random. Return the scores too.")
         host.progress("meet the error budget", 0, 0)
-        budget = Budget(graph, planner, ranges, weights, samples, held_out, judged, lambda p: host.load(build(p)))
-        plan, snr = budget.meet(plan)
+        plan, snr = budget(samples, judging).meet(plan)
+    elif data and judged and not static and not (graph.shared or graph.state):
+        host.progress("find sensitive layers", 0, 0)
+        plan = budget(data.spread(MENDING_PROBES), data.spread(MENDING_SAMPLES)).mend(plan)
     notes = [options.modes[0].note, _on_one_sided(statistics.one_sided()) if statistics and static else ""]
-    return build(plan), Summary(options.mode, before, _kept(plan), snr, "\n".join(filter(None, notes)))
+    return build(graph, plan), Summary(options.mode, before, _kept(plan), snr, "\n".join(filter(None, notes)))
+
+
+def _before_ranking(graph: Graph) -> list[Value]:
+    """The floats that topk or NMS choose among. Rounding may reorder what follows, so a ratio says nothing of that."""
+    after, discrete, before = set[Value](), set[Value](), list[Value]()
+    for node in graph.nodes:
+        inputs = floats(node.inputs)
+        if node.op is tfl.cast or (inputs and discrete.issuperset(inputs)):  # nor of the numbers of classes
+            discrete.update(node.outputs)
+        ops = [node.op, *(one.op for nested in node.subgraphs().values() for one in nested.walk())]
+        if tfl.topk in ops or tfl.non_max_suppression in ops or not after.isdisjoint(node.inputs):
+            before += [x for x in inputs if x.node and x not in after and x not in discrete]
+            after.update(node.outputs)
+    return list(dict.fromkeys(before))
 
 
 def _on_one_sided(branches: list[Node]) -> str:
@@ -144,9 +173,8 @@ def _split(samples: Samples) -> tuple[Samples, Samples]:
     """Those that calibrate, and those that judge."""
     if len(samples) < 2:
         raise ConversionError("an error budget needs at least 2 calibration samples, as some are kept back to judge it")
-    every = max(min(4, len(samples)), -(-len(samples) // MOST_HELD_OUT))
-    held_out = range(every - 1, len(samples), every)
-    return samples.only(i for i in range(len(samples)) if i not in held_out), samples.only(held_out)
+    judging = held_out(len(samples))
+    return samples.only(i for i in range(len(samples)) if i not in judging), samples.only(judging)
 
 
 def _refuse_floats(plan: Plan, options: Quantization) -> None:

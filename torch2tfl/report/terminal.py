@@ -93,7 +93,7 @@ def _print_report(report: Report) -> None:
     if report.outputs:
         click.echo()
         print_table(["", *row] for row in report.table())
-    lines = [str(report.generation)] if report.generation else []
+    lines = [str(one) for one in (report.generation, report.task) if one]
     lines += [] if report.min_snr_db is None else [report.basis]
     lines += [str(report.ways)] if report.ways else []
     tried = "; ".join(" ".join(f"{name}={n}" for name, n in sizes.items()) for sizes in report.sizes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch2tfl.errors import ConversionError, Problem, capital
+from torch2tfl.results.answers import TaskReport
 from torch2tfl.results.ways import Ways
 
 Status = Literal["match", "mismatch", "random", "inconclusive"]
@@ -84,6 +85,7 @@ class Report:
     real_inputs: int = 0  # how many of the trials came from calibration data
     ways: Ways | None = None  # of a file with IF
     uneven: bool = False  # a quantized file is far worse where a size is 1, which may be no matter of rounding
+    task: TaskReport | None = None  # of a file with a task, given real data
 
     def __bool__(self) -> bool:
         return not self.failures
@@ -92,6 +94,7 @@ class Report:
         """For JSON, which has no infinity: the ratio of an exact match becomes null."""
         report = {"ok": bool(self), **dataclasses.asdict(self)}
         del report["uneven"]
+        report["task"] = self.task and self.task.to_dict()
         if not self.generation:
             del report["generation"]
         for output in report["outputs"] + report["layers"]:
@@ -101,6 +104,8 @@ class Report:
     @property
     def basis(self) -> str:
         """How a quantized file was judged."""
+        if self.task and self.task.decisive:
+            return "judged as quantized: the answers decide, and not the ratios"
         text = f"judged as quantized: {self.min_snr_db:g} dB or more passes"
         if self.real_inputs or self.generation:
             return text
@@ -120,6 +125,7 @@ class Report:
     def __str__(self) -> str:
         width = max((len(output.name) for output in self.outputs), default=0)
         lines = [f"{output.name:{width}}  {output.status}{_figures(output)}" for output in self.outputs]
+        lines += [f"{capital(str(self.task))}."] if self.task else []
         lines += [] if self.min_snr_db is None else [f"{capital(self.basis)}."]
         lines += [f"{self.ways}."] if self.ways else []
         return "\n".join(lines + self.failures + [*map(str, filter(None, [self.divergence]))] + self.notices)

@@ -27,3 +27,4 @@ class Job:
     spare_samples: Sequence[Sequence[Tensor]] = ()  # further real inputs, for the ways that `samples` do not take
     origins: Sequence[Sequence[Origin]] = ()  # of each operator of each subgraph, where the conversion is at hand
     pairing: Pairing | None = None  # picks the rows of a quantized file's outputs and of PyTorch's that belong together
+    answers_pass: bool = False  # the file does its task's job, which then counts for more than a ratio

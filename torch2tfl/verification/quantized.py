@@ -32,7 +32,8 @@ def judge_quantized(
         pairs = [(got[name], want[name]) for _, got, want in trials]
         varying = shape.index(None) if None in shape else None
         if not all(_comparable(got, want, varying) for got, want in pairs):
-            found[name] = Judgement(OutputReport(name, "mismatch"), f"{name} does not have PyTorch's shape and dtype.")
+            fault = f"{name} does not have PyTorch's shape and dtype."
+            found[name] = Judgement(OutputReport(name, "mismatch"), fault, malformed=True)
             continue
         if all(got.shape == want.shape for got, want in pairs):
             found[name] = snr.judged(name, list(map(_masked_alike, pairs)) if ranked else pairs, labels, marks)

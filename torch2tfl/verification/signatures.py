@@ -16,9 +16,12 @@ from torch2tfl.options import VerifyOptions
 from torch2tfl.pytorch import in_eval_mode, replace_tensors
 from torch2tfl.results import Report, Ways
 from torch2tfl.runtime import ModelFile, Runner, Session
+from torch2tfl.verification.answers import Exam, Grade, graded
 from torch2tfl.verification.job import Job, Pairing
 from torch2tfl.verification.reference import Arguments, ModelError, Reference, widened
 from torch2tfl.verification.verifier import verify_signature
+
+_ALIKE = "PyTorch's answers to these samples are too alike to vouch for the file, so the ratios decide."
 
 RealInputs = Mapping[str, Sequence[Sequence[Tensor]]]
 
@@ -30,6 +33,7 @@ class Background:
     samples: RealInputs = dataclasses.field(default_factory=dict)
     spare_samples: RealInputs = dataclasses.field(default_factory=dict)
     origins: Sequence[Sequence[Origin]] = ()
+    exam: Exam | None = None
 
 
 def matched(sources: Mapping[str, Exportable], file: ModelFile) -> dict[str, Runner]:
@@ -50,10 +54,17 @@ def verify_signatures(
     pairing: Pairing | None = None,
 ) -> Report:
     signatures = matched(sources, file)
+    grade = graded(known.exam, sources, arguments, file, signatures, settings.seed) if known.exam else Grade()
+    task = grade.report
+    is_by_marks = settings.min_snr is None and any(file.quantized_types)
+    if task and not (grade.failures or is_by_marks):
+        task = dataclasses.replace(task, decisive=False)  # the user's own bar holds too, and so do float tolerances
+    passes = bool(task and task.decisive and not grade.failures)
 
     def job(key: str) -> Job:
         given = sources[key], file, signatures[key], settings, known.samples.get(key, ()), arguments
-        return Job(*given, spare_samples=known.spare_samples.get(key, ()), origins=known.origins, pairing=pairing)
+        spare = known.spare_samples.get(key, ())
+        return Job(*given, spare_samples=spare, origins=known.origins, pairing=pairing, answers_pass=passes)
 
     jobs = {key: job(key) for key in sources}
     if len(jobs) == 1:
@@ -61,7 +72,11 @@ def verify_signatures(
     else:
         report = _merged({key: _after_the_others(key, jobs) for key in jobs})
     others = [key for key, one in file.signatures.items() if one not in signatures.values()]
-    return dataclasses.replace(report, notices=report.notices + [f"Signature {key} was not run." for key in others])
+    notices = grade.notices + report.notices + [f"Signature {key} was not run." for key in others]
+    if not report and task and not task.decisive and task.score >= task.least and is_by_marks:
+        notices.append(_ALIKE)
+    failures = list(dict.fromkeys([*grade.failures[:1], *report.failures, *grade.failures]))
+    return dataclasses.replace(report, failures=failures, notices=notices, task=task)
 
 
 def _after_the_others(key: str, jobs: Mapping[str, Job]) -> Report:

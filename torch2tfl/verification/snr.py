@@ -60,6 +60,7 @@ class Judgement:
     fault: str | None = None
     doubt: str | None = None
     outliers: tuple[str, ...] = ()  # the trials that are far worse than the usual one
+    malformed: bool = False  # the fault is in the shape or the dtype
 
 
 def marks_for(weights: set[str], activations: set[str], settings: VerifyOptions) -> Marks | None:

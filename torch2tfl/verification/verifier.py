@@ -46,6 +46,9 @@ _FLIPPED = (
 )
 _UNSTABLE = "On {labels}, the file differs, but rounding changes PyTorch's own result as much, so that was not judged."
 _FAR = "That input was made up to reach another way, so it does not decide. Check that way on real data."
+_OVERRULED = (
+    "The answers hold, but the values of {names} differ much from PyTorch's. Check any threshold that your app sets."
+)
 _SEEK_WITH_DATA = "Give calibration data that goes there: integer ranges hold for no other input."
 _SEEK_BY_HAND = "Verify it with an example that goes there."
 
@@ -399,6 +402,8 @@ class _Verification:
         for i in sorted(self.far.intersection(range(len(self.got)))):
             judgements |= {name: one for name, one in self._far_faults(i, marks).items() if not judgements[name].fault}
         has_floats = any(one.report.snr_db is not None for one in judgements.values())
+        if self.job.answers_pass:
+            judgements = self._overruled(judgements)
         for name, one in judgements.items():
             reports[name] = one.report
             minor = has_floats and one.report.snr_db is None and one.report.agreement is not None
@@ -413,6 +418,21 @@ class _Verification:
                 self.notices.append(one.doubt)
         self.failures += [snr.ADVICE] * any(one.status == "mismatch" for one in reports.values())
         return reports
+
+    def _overruled(self, judgements: Mapping[str, snr.Judgement]) -> dict[str, snr.Judgement]:
+        """A ratio says little of probabilities, or of reordered boxes. Wrong shapes and NaN stay faults."""
+        pairs = list(zip(self.got, self.want, strict=False))
+        nans = {name for got, want in pairs for name in want if got[name].isnan().any() > want[name].isnan().any()}
+        kept = {name: one for name, one in judgements.items() if one.malformed or name in nans}
+        if names := [name for name, one in judgements.items() if one.fault and name not in kept]:
+            self.notices.append(_OVERRULED.format(names=", ".join(names)))
+        return {
+            name: kept.get(name)
+            or snr.Judgement(
+                dataclasses.replace(one.report, status="match") if one.fault else one.report, outliers=one.outliers
+            )
+            for name, one in judgements.items()
+        }
 
     def _usual_trials(self) -> list[int]:
         return [i for i in range(len(self.got)) if i not in self.far | self.left_out]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from torch2tfl.report.terminal import printable
 
-_VOID = {"meta", "link"}
+_VOID = {"meta", "link", "img"}
 
 
 class Markup(str):

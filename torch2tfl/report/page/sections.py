@@ -1,5 +1,6 @@
 """The parts of the page."""
 
+import base64
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +9,7 @@ from torch2tfl.fileformat.reader import File, Tensor
 from torch2tfl.inspection import verdicts_on
 from torch2tfl.report.page import contents, plot
 from torch2tfl.report.page.markup import Markup, folded, names, table, tag
-from torch2tfl.results import Outcome, Report, Summary, Verdict, causes, size_text
+from torch2tfl.results import ChangedSample, Outcome, Report, Summary, Verdict, causes, size_text
 
 LARGEST_SHOWN = 12
 
@@ -23,10 +24,34 @@ def verdict(title: str, outcome: Outcome) -> Markup:
             parts.append(tag("div", tag("p", found.summary), places, class_="fault", id="divergence"))
         heads, *rows = report.table()
         basis = report.min_snr_db is not None and f"{capital(report.basis)}."
+        task = report.task and f"{capital(str(report.task))}."
         ways = report.ways and f"{report.ways}."
         parts += [table(heads, rows, numbers=range(2, len(heads))) if rows else None]
-        parts += [tag("p", text) for text in filter(None, [report.generation, basis, ways, *report.failures])]
+        parts += [tag("p", text) for text in filter(None, [report.generation, task, basis, ways, *report.failures])]
     return tag("header", parts, [tag("p", notice, class_="note") for notice in outcome.all_notices])
+
+
+def answers(report: Report | None) -> Markup | None:
+    if report is None or not (task := report.task):
+        return None
+
+    def row(sample: ChangedSample) -> Sequence[object]:
+        pictures = [_picture(one, sample.name) for one in sample.thumbnails]
+        plain, want, got = (None, *pictures) if len(pictures) == 2 else (pictures, None, None)
+        given = [plain, sample.text and tag("p", sample.text), tag("div", tag("code", sample.name))]
+        return given, f"{sample.score:.3f}", [want, _lines(sample.pytorch)], [got, _lines(sample.file)]
+
+    rows = table(("sample", task.measure, "PyTorch", "the file"), map(row, task.changed_most), numbers=(1,))
+    text = f"{len(task.changed_most)} of {task.samples}, with the greatest change first. 1 is full agreement."
+    return _section("The samples that changed most", text, tag("div", rows, id="answers"))
+
+
+def _picture(jpeg: bytes, name: str) -> Markup:
+    return tag("img", src=f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}", alt=name)
+
+
+def _lines(lines: Sequence[str]) -> list[Markup]:
+    return [tag("div", line) for line in lines] or [tag("div", "nothing", class_="note")]
 
 
 def errors(report: Report | None) -> Markup:
