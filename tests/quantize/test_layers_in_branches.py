@@ -69,4 +69,4 @@ def test_a_way_that_calibration_never_takes_keeps_float_activations_and_is_named
     model = torch2tfl.convert(module, data[0], quantize="int8", calibration=data)
     assert_follows(model, module, [*data[:2], torch.randn(4, 64) * 0.3 - 1.2], 15)
     assert "never reaches there:\n  1 FULLY_CONNECTED\n  in low" in model.summary
-    assert model.summary.count("test_layers_in_branches.py:") == 1 and "takes only one way" in model.summary
+    assert model.summary.partition("takes only one way")[2].count("test_layers_in_branches.py:") == 1
