@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch2tfl.errors import ConversionError, as_refusal, require
+from torch2tfl.tasks import sentence_pieces
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -28,6 +29,8 @@ def has_backend(tokenizer: Any) -> bool:
 
 def copy_of(tokenizer: Any) -> Tokenizer:
     """Of a tokenizer from transformers or from tokenizers."""
+    if not has_backend(tokenizer) and sentence_pieces.pieces_of(tokenizer):
+        return sentence_pieces.rebuilt(tokenizer)
     if not has_backend(tokenizer):
         raise ConversionError(
             f"{type(tokenizer).__name__} cannot be stored in the file. "
