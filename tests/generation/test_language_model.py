@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -11,8 +10,7 @@ import transformers
 from click.testing import CliRunner
 
 import torch2tfl
-from support import runtimes
-from support.language_models import tiny, tokenizer
+from support.language_models import SLIDING, STATEFUL, tiny, tokenizer
 from support.model_files import NET, folder, write  # noqa: F401
 from torch2tfl import Task
 from torch2tfl.cli import main
@@ -21,25 +19,8 @@ from torch2tfl.generation.decoding import Decoder
 from torch2tfl.model import file_of
 
 WINDOW = ("--context", 40, "--prefill", 12)
-SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.2] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
 LONG = {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}
-MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_d_ssm": 128, "mamba_chunk_size": 8}
-STATEFUL = [
-    ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
-    ("mamba", {"state_size": 8}),
-    ("mamba2", {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8}),
-    ("falcon_h1", MAMBA),  # each layer both attends and has states
-]
-CLIENT = """
-import json, sys, litert_lm
-with litert_lm.Engine(sys.argv[1], cache_dir=":nocache") as engine:
-    greedy = litert_lm.SamplerConfig(top_k=1)
-    with engine.create_conversation(max_output_tokens=12, sampler_config=greedy) as chat:
-        answers = [chat.send_message(text) for text in sys.argv[2:]]
-    texts = ["".join(part["text"] for part in answer["content"]) for answer in answers]
-    print(json.dumps({"answers": texts, "stops": engine.eos_token_ids}))
-"""
 
 
 def run(*words, status=0):
@@ -204,23 +185,6 @@ def test_a_bundle_is_verified_as_it_is():
     assert run("verify", "hf:./model", "out.litertlm")["verification"]["generation"]["agreement"] == 1
     os.truncate("out.litertlm", 40_000)
     assert "out.litertlm" in run("verify", "hf:./model", "out.litertlm", status=1)["error"]["message"]
-
-
-@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("gemma3_text", SLIDING)])
-@pytest.mark.parametrize(("context", "repeats"), [(96, 1), (600, 6)])
-def test_the_real_client_chats_as_transformers_does(kind, changes, context, repeats):
-    model = tiny(kind, **changes, tie_word_embeddings=False, max_position_embeddings=1024)
-    python, words = runtimes.program("lm"), tokenizer()
-    with torch.no_grad():
-        model.lm_head.weight[:7] = 0  # so that it writes plain text, and never stops
-    assert not run("convert", saved(model, words), "out.litertlm", "--context", context, "--prefill", 8)["notices"]
-    question = " what is the time, please? " * repeats
-    client = subprocess.run([python, "-c", CLIENT, "out.litertlm", question], capture_output=True, text=True)
-    assert client.returncode == 0, client.stderr
-    prompt = words.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True).input_ids
-    tokens = model.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :]
-    want = "".join(words.convert_ids_to_tokens(tokens)).replace("▁", " ")
-    assert json.loads(client.stdout) == {"answers": [want], "stops": [[2], [3]]}
 
 
 def test_a_trained_model_that_quantization_ruins_is_refused():

@@ -10,7 +10,7 @@ import torch
 from click.testing import CliRunner
 
 import torch2tfl
-from support.language_models import tiny, tokenizer
+from support.language_models import answer_of, talker, tiny, tokenizer
 from support.model_files import folder  # noqa: F401
 from torch2tfl import ConversionError, Task
 from torch2tfl.cli import main
@@ -30,20 +30,6 @@ try:
 finally:
     assert not {"torch", "transformers"} & sys.modules.keys()
 """
-
-
-def talker():
-    model = tiny(tie_word_embeddings=False)
-    with torch.no_grad():
-        model.lm_head.weight[:7] = 0  # so that it writes plain text, and never stops
-    return model
-
-
-def answer_of(model, *texts, most=10):
-    messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-    prompt = WORDS.apply_chat_template(messages, add_generation_prompt=True).input_ids
-    tokens = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=most)[0, len(prompt) :]
-    return "".join(WORDS.convert_ids_to_tokens(tokens)).replace("▁", " ")
 
 
 @pytest.fixture(scope="module")

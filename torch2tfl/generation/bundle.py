@@ -12,6 +12,7 @@ from torch2tfl.errors import ConversionError, as_refusal, require
 from torch2tfl.fileformat import associated_files, temporary
 from torch2tfl.generation.chat import Chat
 from torch2tfl.generation.decoding import window_of
+from torch2tfl.generation.gpu_names import give_gpu_names, give_usual_names
 from torch2tfl.runtime import ModelFile
 
 TOKENIZER_FILE = "tokenizer.json"  # in the zip of a bare file. A bundle has a section for it instead.
@@ -20,7 +21,7 @@ _SIZE_BYTES = 8  # before a compressed tokenizer
 bundle_builder = functools.partial(require, "litert-lm-builder", "a .litertlm file needs its builder")
 
 
-def write_bundle(file: ModelFile, chat: Chat, path: Path) -> None:
+def write_bundle(file: ModelFile, chat: Chat, path: Path, gpu: bool = False) -> None:
     library = bundle_builder()
     with temporary.folder() as folder, path.open("wb") as stream:
         metadata, tokenizer, model = (Path(folder, name) for name in ("metadata.pb", TOKENIZER_FILE, "model.tflite"))
@@ -28,6 +29,8 @@ def write_bundle(file: ModelFile, chat: Chat, path: Path) -> None:
         tokenizer.write_text(chat.tokenizer, encoding="utf-8")
         shutil.copyfile(file.path, model)
         _set_tokenizer(model, None)
+        if gpu:
+            give_gpu_names(model)
         builder = library.LitertLmFileBuilder()
         builder.add_system_metadata(library.Metadata("Authors", "torch2tfl", library.DType.STRING))
         builder.add_llm_metadata(str(metadata))
@@ -69,6 +72,7 @@ def read_bundle(path: Path) -> tuple[ModelFile, Chat | None]:
             stream.seek(model.BeginOffset())
             shutil.copyfileobj(stream, copy)
             copy.truncate(model.EndOffset() - model.BeginOffset())
+        give_usual_names(file.path)
         parts = [sections.get((kind, None)) for kind in (Kind.LlmMetadataProto, Kind.HF_Tokenizer_Zlib)]
         chat = _chat(*(_bytes(stream, one) for one in parts)) if all(parts) else None
         if chat:

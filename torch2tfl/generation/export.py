@@ -83,6 +83,10 @@ class _Steps:
         whole_mask, takes_positions = self._whole_mask, self._takes_positions
 
         def forward(self: Any, tokens: Tensor, input_pos: Tensor, mask: Tensor, **caches: Tensor) -> dict[str, Tensor]:
+            if (
+                not layout.used
+            ):  # LiteRT-LM's GPU backend fails on a mask that nothing reads. Real tokens see the first.
+                input_pos = input_pos * (mask[0, 0, :, 0] > -1)
             cache, attention = layout.cache(caches, input_pos), Attention()
             if layout.used and not static:
                 attention.keep_to(input_pos[:1] + input_pos.shape[0], context)

@@ -35,6 +35,7 @@ class TextGeneration(BaseTask):
     start: int | None = None
     stops: Sequence[int] = ()
     sampling: Sequence[Any] = ()
+    gpu: bool = False  # the file's target
     mute: str = "the bundle holds no tokenizer.json, so only LiteRT-LM can chat with it"
 
     @classmethod
@@ -53,7 +54,7 @@ class TextGeneration(BaseTask):
             chat, notices = generation.chat_of(model.model, model.tokenizer)
         except ConversionError as error:
             return Wrapped(cls(mute=str(error)), model)
-        return Wrapped(cls().with_chat(chat), model, notices=[] if given.recorded else notices)
+        return Wrapped(cls(gpu=given.target == "gpu").with_chat(chat), model, notices=[] if given.recorded else notices)
 
     def with_chat(self, chat: Chat) -> TextGeneration:
         fields = {name: getattr(chat, name) for name in ("template", "start", "stops", "sampling")}
@@ -76,7 +77,7 @@ class TextGeneration(BaseTask):
     def bundler(self) -> Callable[[ModelFile, Path], None]:
         generation.bundle_builder()
         chat = self.chat
-        return lambda file, path: generation.write_bundle(file, chat, path)
+        return lambda file, path: generation.write_bundle(file, chat, path, self.gpu)
 
     def calibration_inputs(self, decoded: str, signature: str) -> Iterator[Arrays]:
         raise ConversionError("a language model is quantized without data: use fp16, dynamic-int8 or dynamic-int4")
