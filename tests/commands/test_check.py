@@ -58,10 +58,10 @@ def test_the_target_is_checked_before_and_after_an_operator_that_does_not_conver
 def test_a_failed_export_is_a_finding():
     class Branching(nn.Module):
         def forward(self, x):
-            return x if x.sum() > 0 else -x
+            return x if x.sum() > 0 else None
 
     findings = torch2tfl.check(Branching(), torch.randn(3))
-    assert not findings and "x.sum() > 0" in findings.problems[0].code and "torch.cond" in str(findings)
+    assert not findings and "x.sum() > 0" in findings.problems[0].code and "both ways" in str(findings)
 
 
 def test_a_quantization_that_cannot_be_done_is_a_finding():
