@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import torch2tfl
-from support.converting import operators
+from support.converting import Apply, operators
 from torch2tfl import ConversionError
 
 TABLES = {}
@@ -431,3 +431,10 @@ def test_a_large_array_is_state():
     with pytest.raises(torch2tfl.ConversionError, match=r"self\.counts"):
         torch2tfl.convert(module := Counting(), torch.randn(4), verify=False)
     assert module.counts[0] == 1
+
+
+def test_a_model_that_mentions_a_c_library():
+    soundfile = pytest.importorskip("soundfile")
+    library = soundfile._snd
+    model = torch2tfl.convert(Apply(lambda x: x * 2 if library else x), torch.ones(3))
+    assert model(torch.ones(3)).tolist() == [2, 2, 2]

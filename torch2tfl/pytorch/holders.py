@@ -255,7 +255,7 @@ def leaves_of(thing: Any, depth: int = 4) -> Iterator[Any]:
     if depth and issubclass(kind, dict | list | collections.deque | set | tuple):
         for item in list(dict.values(thing) if issubclass(kind, dict) else thing):
             yield from leaves_of(item, depth - 1)
-    elif depth and kind.__dictoffset__ and is_helper(kind):
+    elif depth and has_dict(kind) and is_helper(kind):
         yield from leaves_of(object.__getattribute__(thing, "__dict__"), depth)
     else:
         yield thing
@@ -330,7 +330,7 @@ class _Search:
 
     def _enter_helper(self, thing: Any, name: str, owner: Owner) -> None:
         kind = type(thing)
-        if kind.__dictoffset__:
+        if has_dict(kind):
             self._hold(Variables(object.__getattribute__(thing, "__dict__"), name, owner), by_name=True)
         if slots := [key for base in kind.__mro__ if "__slots__" in vars(base) for key in _slots_of(base)]:
             self._hold(Attributes(thing, name, owner, slots), by_name=True)
@@ -376,6 +376,11 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
     functools.partial: ("func", "args", "keywords"),
 }
+
+
+def has_dict(kind: type) -> bool:
+    """An extension's class may keep a dict that it does not show, as cffi's libraries do."""
+    return bool(kind.__dictoffset__) and any("__dict__" in vars(base) for base in kind.__mro__)
 
 
 def is_helper(kind: type) -> bool:

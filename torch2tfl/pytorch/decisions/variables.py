@@ -17,7 +17,7 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 
 from torch2tfl.pytorch.decisions.bytecode import flow_of
 from torch2tfl.pytorch.forward_monitor import is_derived
-from torch2tfl.pytorch.holders import Holder, Items, Slots, is_helper
+from torch2tfl.pytorch.holders import Holder, Items, Slots, has_dict, is_helper
 from torch2tfl.pytorch.module_state import Snapshot
 
 FOREIGN_DEPTH = 3  # how far objects of Python's and PyTorch's own classes are looked into
@@ -169,7 +169,7 @@ class _Walk:
 
 
 def _attributes(x: Any) -> dict[str, Any] | None:
-    return object.__getattribute__(x, "__dict__") if type(x).__dictoffset__ else None
+    return object.__getattribute__(x, "__dict__") if has_dict(type(x)) else None
 
 
 def _is_models(kind: type) -> bool:
