@@ -73,11 +73,12 @@ def test_a_cpu_reads_only_the_filled_part_of_a_long_cache(kind, changes, target,
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("gemma2", SLIDING), STATEFUL[0]])
-def test_two_prefills_from_one_trace_read_a_prompt_of_any_length(kind, changes, monkeypatch):
+def test_signatures_from_one_trace_read_a_prompt_of_any_length(kind, changes, monkeypatch):
     model, traces, export = tiny(kind, **changes), [], torch.export.export
     monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: traces.append(1) or export(*args, **kwargs))
     converted = torch2tfl.convert(model, task=Task("text-generation", context=150, prefill=40), verify=False)
-    assert list(converted.signatures) == ["prefill_40", "prefill_16", "decode"] and len(traces) == 2
+    assert list(converted.signatures) == ["prefill_40", "prefill_16", "decode"] and len(traces) == 1 + (kind == "lfm2")
+    assert "logits" not in repr(converted.signatures["prefill_40"])
     assert converted.signatures["prefill_16"].inputs[0].shape == (1, 16)
     tokens, decoder = torch.randint(3, 80, (150,)).tolist(), Decoder(file_of(converted))
     want = model(torch.tensor([tokens]), use_cache=False).logits[0]

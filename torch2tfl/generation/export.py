@@ -1,5 +1,6 @@
 """Exporting a causal language model as the programs that prefill and decode."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -35,8 +36,7 @@ def programs(model: Any, context: int | None, prefill: int | None, static: bool)
         with as_refusal(f"{name} fails with a static cache"):
             layout = Layout(model)
         steps = _Steps(model, layout, context, static)
-        prefills = steps.prefills(prefill if steps.takes_padding else 1)
-        return {f"{PREFILL_PREFIX}{n}": one for n, one in prefills.items()} | {DECODE: steps.traced(1, logits=True)}
+        return steps.signatures(prefill if steps.takes_padding else 1)
 
 
 class _Steps:
@@ -48,18 +48,22 @@ class _Steps:
         # Padding would move a recurrent state on. A layer with states would take the keys in sight for its own tokens.
         self.takes_padding = not layout.recurrent and (self._whole_mask or not layout.stateful)
 
-    def prefills(self, longest: int) -> dict[int, ExportedProgram]:
-        """Both come from one trace, unless the model's code goes another way for another number of tokens."""
-        if longest < 2 * SHORT_PREFILL:
-            return {longest: self.traced(longest)}
-        counts = longest, SHORT_PREFILL
-        try:
-            program = self.traced(longest, count=Dim("count", min=SHORT_PREFILL, max=longest))
-            return {n: capture(Specialised(program, ((), self._example(n))), (), {}).program for n in counts}
-        except ConversionError:
-            return {n: self.traced(n) for n in counts}
+    def signatures(self, longest: int) -> dict[str, ExportedProgram]:
+        """One trace with a dynamic number of tokens serves each number that the model's code treats alike."""
+        prefills = [longest, SHORT_PREFILL] if longest >= 2 * SHORT_PREFILL else [longest]
+        counts = {f"{PREFILL_PREFIX}{count}": count for count in prefills} | {DECODE: 1}
+        # A layer with states has a quicker way for one token, which a trace with a dynamic number never takes.
+        alike = {key: count for key, count in counts.items() if count > 1 or longest == 1 or not self._layout.stateful}
+        found = {}
+        if len(alike) > 1:
+            with contextlib.suppress(ConversionError):  # a true fault shows again below
+                program = self.traced(longest, logits=True, count=Dim.AUTO if longest > 1 else None)
+                for key, count in alike.items():
+                    one = Specialised(program, ((), self._example(count)), without=() if key == DECODE else ["logits"])
+                    found[key] = capture(one, (), {}).program
+        return {key: found.get(key) or self.traced(count, key == DECODE) for key, count in counts.items()}
 
-    def traced(self, length: int, logits: bool = False, count: Dim | None = None) -> ExportedProgram:
+    def traced(self, length: int, logits: bool = False, count: Any = None) -> ExportedProgram:
         example = self._example(length)
         shapes = torch.export.ShapesCollection()
         for name, axis in (("tokens", 1), ("input_pos", 0), ("mask", 2)):
