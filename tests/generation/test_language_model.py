@@ -89,6 +89,7 @@ def test_signatures_from_one_trace_read_a_prompt_of_any_length(kind, changes, mo
         torch.testing.assert_close(got, want[length], atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("error:The file holds only")
 def test_a_model_that_goes_by_the_number_of_tokens_is_traced_for_each():
     model = tiny()
     model.model.layers[0].mlp.register_forward_hook(

@@ -197,10 +197,10 @@ def _describe(
     interface = Interface(positional, input_tree, output_tree, tuple(limits.sizes.values()), tuple(limits.guards))
     if not interface.outputs.tensors:
         raise ConversionError(f"{name} returns no tensor, so the file would compute nothing")
-    notices = [*notices, *diagnosis.on_checks(export.unmade_checks(program)), *limits.notices]
+    notices = [*notices, *diagnosis.on_checks(export.unmade_checks(program))]
     if isinstance(program, Specialised):
         return Captured(program, *program.fixed(interface, limits.symbols()), notices)
-    return Captured(program, interface, limits.symbols(), notices)
+    return Captured(program, interface, limits.symbols(), notices + limits.notices)
 
 
 def _output_tree(values: Sequence[Any], spec: pytrees.Spec, limits: SizeLimits) -> Tree:
