@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import litert_lm_builder
 import peft
 import pytest
 import torch
@@ -52,6 +53,15 @@ def test_both_kinds_of_file_answer_as_transformers_does(chatty, name):
 def test_a_bundle_holds_its_tokenizer_once(chatty, folder):  # noqa: F811
     chatty[1].save("m.litertlm")
     assert b'"merges"' in bytes(chatty[1]) and b'"merges"' not in (folder / "m.litertlm").read_bytes()
+
+
+def test_a_model_that_is_unpacked_from_its_bundle(chatty, folder):  # noqa: F811
+    chatty[1].save("m.litertlm")
+    litert_lm_builder.unpack("m.litertlm", "parts")
+    (path,) = (folder / "parts").glob("*.tflite")
+    assert torch2tfl.verify(chatty[0], path)
+    with pytest.raises(ConversionError, match="Give the bundle"):
+        torch2tfl.load(path).run(text="hello")
 
 
 def test_a_bundle_whose_model_records_no_task(chatty, folder):  # noqa: F811

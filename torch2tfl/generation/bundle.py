@@ -28,7 +28,7 @@ def write_bundle(file: ModelFile, chat: Chat, path: Path, gpu: bool = False) -> 
         metadata.write_bytes(_metadata(chat, window_of(file)[1]).SerializeToString())
         tokenizer.write_text(chat.tokenizer, encoding="utf-8")
         shutil.copyfile(file.path, model)
-        _set_tokenizer(model, None)
+        _set_tokenizer(model, "")  # the task's record names it, so an unpacked model still loads
         if gpu:
             give_gpu_names(model)
         builder = library.LitertLmFileBuilder()
@@ -100,11 +100,11 @@ def _chat(serialized: bytes, tokenizer: bytes) -> Chat:
     return Chat(text, metadata.jinja_prompt_template, start, stops, sampling)
 
 
-def _set_tokenizer(model: Path, tokenizer: str | None) -> None:
+def _set_tokenizer(model: Path, tokenizer: str) -> None:
     """Writes the zip at the end of the model anew."""
     files = associated_files.read(model, [name for name in associated_files.sizes(model) if name != TOKENIZER_FILE])
     with model.open("r+b") as stream:
         if associated_files.sizes(model):
             with zipfile.ZipFile(model) as archive:
                 stream.truncate(min(member.header_offset for member in archive.infolist()))
-        associated_files.append(stream, files | ({TOKENIZER_FILE: tokenizer.encode()} if tokenizer else {}))
+        associated_files.append(stream, files | {TOKENIZER_FILE: tokenizer.encode()})

@@ -64,6 +64,8 @@ class TextGeneration(BaseTask):
     def chat(self) -> Chat:
         if self.mute:
             raise ConversionError(self.mute)
+        if not self.files.get(TOKENIZER_FILE):
+            raise ConversionError("the model was unpacked from a bundle, which has its tokenizer. Give the bundle.")
         return Chat(self.files[TOKENIZER_FILE].decode(), self.template, self.start, self.stops, self.sampling)
 
     def decode(self, sample: Sample) -> str:
@@ -112,7 +114,7 @@ def _tokenizer(given: Given) -> Any:
             tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(place), trust_remote_code=False)
             if len(tokenizer) > 2 * len(tokenizer.all_special_tokens):  # without its files, it may be made empty
                 return tokenizer
-    if given.recorded and TOKENIZER_FILE in given.recorded.files:
+    if given.recorded and given.recorded.files.get(TOKENIZER_FILE):
         return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer_in(given.recorded.files))
     return None
 
