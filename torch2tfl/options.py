@@ -26,6 +26,7 @@ TASKS = (
     "speech-to-text",
     "text-to-text",
     "image-to-text",
+    "image-text-to-text",
     TEXT_GENERATION,
 )
 

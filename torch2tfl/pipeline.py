@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import tempfile
 import time
 from collections import Counter
@@ -16,7 +17,7 @@ from torch2tfl.capture import Arguments, Captured, as_exportables, capture, exam
 from torch2tfl.errors import ConversionError, Problem, cannot_convert, counted, problems_of
 from torch2tfl.fileformat import associated_files, metadata
 from torch2tfl.fileformat.reader import Operator, read_file
-from torch2tfl.generation import Generator, generates
+from torch2tfl.generation import Generator, generates, part_name
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.ops import tfl
@@ -179,6 +180,7 @@ class _Run:
         if self.task and options.language and options.language.bundled:
             self.task.bundler()  # so that what is missing shows before the long work
         self.subject = _subject(source)
+        self.apart = source.model.apart if isinstance(source.model, Generator) else ()
         self.target = choose(options.target, options.min_runtime, integer_only)
         self.options, self.progress, self.persevere = options, progress, persevere
         self.seconds: dict[str, float] = {}
@@ -227,9 +229,12 @@ class _Run:
             graphs = {key: lowering.with_exact_pixels(one, self.interfaces[key]) for key, one in graphs.items()}
         with self.stage("serialize"):
             records = records_of(self.task, subject.name) if self.task else {}
-            file, self.origins = _write(graphs, self.interfaces, target, records=records, files=self.files)
+            parts = {key: _write({key: graphs[key]}, self.interfaces, target) for key in self.apart}
+            files = {**self.files, **{part_name(key): part.path.read_bytes() for key, (part, _) in parts.items()}}
+            graphs = {key: graph for key, graph in graphs.items() if key not in parts}
+            file, self.origins = _write(graphs, self.interfaces, target, records=records, files=files)
         with self.stage("check the target") if target.devices else contextlib.nullcontext():
-            self._judge_limits(file, floats)
+            self._judge_limits([(file, self.origins), *parts.values()], floats)
         return file
 
     def in_float(self) -> ModelFile:
@@ -277,18 +282,24 @@ class _Run:
             self.problems += problems_of(error)
         return graphs
 
-    def _judge_limits(self, file: ModelFile, floats: Mapping[str, Graph]) -> None:
-        def locate(operator: Operator, hint: str) -> Problem:
-            problem = self.origins[operator.subgraph][operator.index].problem(hint)
+    def _judge_limits(self, files: Sequence[tuple[ModelFile, list[list[Origin]]]], floats: Mapping[str, Graph]) -> None:
+        """The first file holds any others, and a verdict is on them all."""
+
+        def locate(origins: list[list[Origin]], operator: Operator, hint: str) -> Problem:
+            problem = origins[operator.subgraph][operator.index].problem(hint)
             return replace(problem, operator=problem.operator or operator.name)
 
-        written = read_file(file.path)
+        (written, place), *parts = [(read_file(one.path), functools.partial(locate, at)) for one, at in files]
         if self.target.clients and not self.problems:
             for key, graph in floats.items():
                 self.notices += clients.lost_rows(graph, [leaf.name for leaf in self.interfaces[key].outputs.tensors])
             self.notices += clients.missing_dtypes(written)
             self.notices += clients.nested_graphs(written)
-        verdicts = {runtime: runtime.verdict(written, locate) for runtime in self.target.runtimes}
+        verdicts = {runtime: runtime.verdict(written, place) for runtime in self.target.runtimes}
+        for (runtime, verdict), part in itertools.product(verdicts.items(), parts):
+            further = runtime.verdict(*part)
+            verdict.rejected.extend(further.rejected)
+            verdict.warnings.extend(further.warnings)
         self.verdicts = {runtime: verdicts.pop(runtime) for runtime in self.target.devices}
         self._refuse([problem for verdict in verdicts.values() for problem in verdict.rejected])
         for key, graph in () if self.problems or not self.target.lints else floats.items():
@@ -334,7 +345,10 @@ def _write(
         return NamedGraph(graph, inputs, _names(interface.outputs, len(graph.outputs) - len(graph.state)))
 
     entries = {key: signature(graph, interfaces[key]) for key, graph in graphs.items()}
-    records = {**({metadata.KEY: metadata.encode(interfaces)} if recorded else {}), **records}
+    records = {
+        **({metadata.KEY: metadata.encode({key: interfaces[key] for key in graphs})} if recorded else {}),
+        **records,
+    }
     records |= {} if target.optimised_kernels else {metadata.KERNELS_KEY: b"reference"}
     try:
         file = ModelFile()

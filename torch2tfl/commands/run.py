@@ -86,7 +86,7 @@ def _samples(task: "BaseTask", paths: tuple[Path, ...], texts: tuple[str, ...]) 
     from torch2tfl.tasks import Sample, samples_in
 
     medium, samples = task.medium, []
-    if medium.suffixes and (not paths or len(texts) > medium.prompted):
+    if medium.suffixes and not medium.prompted and (not paths or texts):
         raise WrongUsage(f"a file for {task.name} takes the path of a {medium.noun}, or of a folder of them")
     if not paths and not texts:
         raise WrongUsage(f"a file for {task.name} takes --text TEXT, or a text file with a sample on each line")
@@ -95,8 +95,9 @@ def _samples(task: "BaseTask", paths: tuple[Path, ...], texts: tuple[str, ...]) 
         samples += found
         for notice in notices:
             print_notice(notice)
-    if medium.suffixes:
-        return [Sample(one.name, one.content, texts[0] if texts else None) for one in samples]
+    if medium.suffixes and paths:  # each file is asked each question
+        named = [(f": {text}" * (len(texts) > 1), text) for text in texts]
+        return [Sample(one.name + tail, one.content, text) for one in samples for tail, text in named] or samples
     return samples + [Sample(text, text=text) for text in texts]
 
 

@@ -4,6 +4,7 @@ What is offered here loads without torch. `language_model.py` and what it import
 """
 
 from torch2tfl.generation.bundle import bundle_builder, read_bundle, write_bundle
-from torch2tfl.generation.chat import Chat, Conversation, chat_of
+from torch2tfl.generation.chat import DESCRIBE, Chat, Conversation, chat_of
 from torch2tfl.generation.decoding import generates
+from torch2tfl.generation.embedding import part_name
 from torch2tfl.generation.generator import Generator

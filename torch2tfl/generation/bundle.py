@@ -5,17 +5,21 @@ import io
 import shutil
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from torch2tfl.errors import ConversionError, as_refusal, require
 from torch2tfl.fileformat import associated_files, temporary
 from torch2tfl.generation.chat import Chat
+from torch2tfl.generation.chat_template import PICTURE
 from torch2tfl.generation.decoding import window_of
+from torch2tfl.generation.embedding import PARTS, VISION_ENCODER, has_parts, part_name, part_of, picture_shape
 from torch2tfl.generation.gpu_names import give_gpu_names, give_usual_names
 from torch2tfl.runtime import ModelFile
 
 TOKENIZER_FILE = "tokenizer.json"  # in the zip of a bare file. A bundle has a section for it instead.
+_IN_SECTIONS = (TOKENIZER_FILE, *map(part_name, PARTS))
 _SIZE_BYTES = 8  # before a compressed tokenizer
 
 bundle_builder = functools.partial(require, "litert-lm-builder", "a .litertlm file needs its builder")
@@ -25,10 +29,11 @@ def write_bundle(file: ModelFile, chat: Chat, path: Path, gpu: bool = False) -> 
     library = bundle_builder()
     with temporary.folder() as folder, path.open("wb") as stream:
         metadata, tokenizer, model = (Path(folder, name) for name in ("metadata.pb", TOKENIZER_FILE, "model.tflite"))
-        metadata.write_bytes(_metadata(chat, window_of(file)[1]).SerializeToString())
+        parts = {key: part_of(file, key) for key in PARTS if has_parts(file)}
+        metadata.write_bytes(_metadata(chat, window_of(file)[1], parts.get(VISION_ENCODER)).SerializeToString())
         tokenizer.write_text(chat.tokenizer, encoding="utf-8")
         shutil.copyfile(file.path, model)
-        _set_tokenizer(model, "")  # the task's record names it, so an unpacked model still loads
+        _set_sections(model, {TOKENIZER_FILE: b""})  # the task's record names it, so an unpacked model still loads
         if gpu:
             give_gpu_names(model)
         builder = library.LitertLmFileBuilder()
@@ -36,14 +41,20 @@ def write_bundle(file: ModelFile, chat: Chat, path: Path, gpu: bool = False) -> 
         builder.add_llm_metadata(str(metadata))
         builder.add_hf_tokenizer(str(tokenizer))
         builder.add_tflite_model(str(model), library.TfLiteModelType.PREFILL_DECODE)
+        for key, part in parts.items():
+            builder.add_tflite_model(str(part.path), library.TfLiteModelType[key.upper()])
         builder.build(stream)
 
 
-def _metadata(chat: Chat, context: int) -> Any:
+def _metadata(chat: Chat, context: int, encoder: ModelFile | None) -> Any:
     from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
 
     metadata = LlmMetadata(max_num_tokens=context, jinja_prompt_template=chat.template)
-    metadata.llm_model_type.generic_model.SetInParent()
+    generic = metadata.llm_model_type.generic_model
+    generic.SetInParent()
+    if encoder:
+        generic.image_enabled, generic.delimiter_regex, generic.image_token_regex = True, f"({PICTURE})", PICTURE
+        generic.image_tensor_height, generic.image_tensor_width, _ = picture_shape(encoder)
     if chat.start is not None:
         metadata.start_token.token_ids.ids.append(chat.start)
     for token in chat.stops:
@@ -76,7 +87,11 @@ def read_bundle(path: Path) -> tuple[ModelFile, Chat | None]:
         parts = [sections.get((kind, None)) for kind in (Kind.LlmMetadataProto, Kind.HF_Tokenizer_Zlib)]
         chat = _chat(*(_bytes(stream, one) for one in parts)) if all(parts) else None
         if chat:
-            _set_tokenizer(file.path, chat.tokenizer)
+            models = {
+                key: sections.get((Kind.TFLiteModel, library.TfLiteModelType[key.upper()].value)) for key in PARTS
+            }
+            files = {part_name(key): _bytes(stream, one) for key, one in models.items() if one}
+            _set_sections(file.path, files | {TOKENIZER_FILE: chat.tokenizer.encode()})
     try:
         file.signatures  # noqa: B018 - a damaged model is refused now
     except ConversionError as error:
@@ -100,11 +115,11 @@ def _chat(serialized: bytes, tokenizer: bytes) -> Chat:
     return Chat(text, metadata.jinja_prompt_template, start, stops, sampling)
 
 
-def _set_tokenizer(model: Path, tokenizer: str) -> None:
-    """Writes the zip at the end of the model anew."""
-    files = associated_files.read(model, [name for name in associated_files.sizes(model) if name != TOKENIZER_FILE])
+def _set_sections(model: Path, sections: Mapping[str, bytes]) -> None:
+    """Writes the zip at the end of the model anew, with only these of the files that a bundle has sections for."""
+    files = associated_files.read(model, [name for name in associated_files.sizes(model) if name not in _IN_SECTIONS])
     with model.open("r+b") as stream:
         if associated_files.sizes(model):
             with zipfile.ZipFile(model) as archive:
                 stream.truncate(min(member.header_offset for member in archive.infolist()))
-        associated_files.append(stream, files | {TOKENIZER_FILE: tokenizer.encode()})
+        associated_files.append(stream, {**files, **sections})

@@ -73,7 +73,9 @@ class Layout:
                 "and with a recent transformers convolutional and recurrent states."
             )
         has_states = any(map(_has_states, self.layers))  # transformers declares most such models unfit, for their sake
-        if not (self.keyword and (has_states or getattr(model, "_can_compile_fullgraph", True))):
+        # What a vision-language model declares is of its whole, and only its decoder works on the cache.
+        declared = any(getattr(one, "_can_compile_fullgraph", True) for one in (model, model.get_decoder()))
+        if not (self.keyword and (has_states or declared)):
             raise ConversionError(f"{name} does not work with a static key-value cache, as transformers declares")
         model(torch.zeros(1, 1, dtype=torch.long), use_cache=True, **{self.keyword: cache})
         self.used = [i for i, layer in enumerate(self.layers) if getattr(layer, "keys", None) is not None]

@@ -5,10 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from torch2tfl.errors import ConversionError, as_refusal, counted, require
-from torch2tfl.generation.chat_template import template_of
+from torch2tfl.generation.chat_template import PICTURE, PictureFrame, template_of
 from torch2tfl.generation.decoding import Decoder
+from torch2tfl.generation.embedding import picture_shape
 from torch2tfl.runtime import ModelFile
+
+DESCRIBE = "Describe this picture."  # the question, where there is none
+Pixels = Callable[[tuple[int, int, int]], np.ndarray]  # a picture from 0 to 1, given a height, a width and channels
 
 
 @dataclass(frozen=True)
@@ -22,8 +28,10 @@ class Chat:
     sampling: Sequence[Any] = ()  # top-k, top-p and the temperature, if the model asks to be sampled
 
 
-def chat_of(model: Any, tokenizer: Any) -> tuple[Chat, list[str]]:
-    """Of transformers' model and tokenizer, with notices."""
+def chat_of(
+    model: Any, tokenizer: Any, prompts: Any = None, frame: PictureFrame | None = None
+) -> tuple[Chat, list[str]]:
+    """Of transformers' model and tokenizer, with notices. The last two are as `template_of` takes them."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ConversionError(
             "a bundle, and a chat, need the model's tokenizer, as a tokenizer.json, and there is none. "
@@ -31,7 +39,7 @@ def chat_of(model: Any, tokenizer: Any) -> tuple[Chat, list[str]]:
         )
     description = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     _keep_leading_spaces(description.get("decoder") or {})
-    template, config = template_of(tokenizer), model.generation_config
+    template, config = template_of(tokenizer, prompts, frame), model.generation_config
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     stops = [token for token in dict.fromkeys([*ends, tokenizer.eos_token_id, template.end]) if token is not None]
     sampling = (config.top_k or 50, config.top_p or 1.0, config.temperature or 1.0) if config.do_sample else ()
@@ -61,13 +69,20 @@ class Conversation:
         self.restart()
 
     def restart(self) -> None:
-        self._messages: list[dict[str, str]] = []
+        self._messages: list[dict[str, Any]] = []
         self._read: list[int] = []
+        self._pictures: list[list[int]] = []  # the tokens of each
+        if self._decoder.embeddings:
+            self._decoder.embeddings.forget()
 
-    def answer(self, text: str, stream: Callable[[str], None], most: int | None = None) -> tuple[str, bool]:
+    def answer(
+        self, text: str, stream: Callable[[str], None], most: int | None = None, pixels: Pixels | None = None
+    ) -> tuple[str, bool]:
         """The answer, and whether the model ended it before the context, or `most` tokens, ran out."""
-        messages = [*self._messages, {"role": "user", "content": text}]
-        prompt = self._tokens(messages)
+        content = [{"type": "image"}, {"type": "text", "text": text}] if pixels else text
+        messages = [*self._messages, {"role": "user", "content": content}]
+        pictures = [*self._pictures, self._seen(pixels)] if pixels else self._pictures
+        prompt = self._tokens(messages, pictures)
         room = self._decoder.context - len(prompt) + 1
         self._feed(prompt[:-1])
         token, tokens, shown = prompt[-1], [], ""
@@ -84,13 +99,20 @@ class Conversation:
                 shown = whole
         answer = self._tokenizer.decode(tokens)
         stream(answer[len(shown) :])
-        self._messages = [*messages, {"role": "assistant", "content": answer}]
+        self._messages, self._pictures = [*messages, {"role": "assistant", "content": answer}], pictures
         return answer, token in self._chat.stops
 
-    def _tokens(self, messages: list[dict[str, str]]) -> list[int]:
+    def _seen(self, pixels: Pixels) -> list[int]:
+        if not (embeddings := self._decoder.embeddings):
+            raise ConversionError("the file holds no vision encoder, so it takes only text")
+        return embeddings.see(pixels(picture_shape(embeddings.encoder)))
+
+    def _tokens(self, messages: list[dict[str, Any]], pictures: list[list[int]]) -> list[int]:
         with as_refusal("the file's chat template or tokenizer fails on the text"):
             text = self._template.render(messages=messages, add_generation_prompt=True)
-            tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
+            tokens = []
+            for piece, picture in zip(text.split(PICTURE, len(pictures)), [*pictures, []], strict=True):
+                tokens += self._tokenizer.encode(piece, add_special_tokens=False).ids + picture
         tokens = tokens if self._chat.start is None else [self._chat.start, *tokens]
         if not tokens:
             raise ConversionError("the text is empty, so the model has nothing to go on from")

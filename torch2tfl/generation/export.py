@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,8 +20,10 @@ from torch2tfl.pytorch import in_eval_mode
 SHORT_PREFILL = 16  # tokens, of a second signature for what is left of a prompt
 
 
-def programs(model: Any, context: int | None, prefill: int | None, static: bool) -> dict[str, ExportedProgram]:
-    """Unless `static`, attention's sizes follow how much of the cache is filled."""
+def programs(
+    model: Any, context: int | None, prefill: int | None, static: bool, embedded: bool = False
+) -> dict[str, ExportedProgram]:
+    """Unless `static`, attention's sizes follow how much of the cache is filled. `embedded` ones take no tokens."""
     name = type(model).__name__
     limit, why = min(_limits(model), default=(2**31, ""))
     if context and context > limit:
@@ -35,12 +37,13 @@ def programs(model: Any, context: int | None, prefill: int | None, static: bool)
             _keep_frequencies(module)
         with as_refusal(f"{name} fails with a static cache"):
             layout = Layout(model)
-        steps = _Steps(model, layout, context, static)
+        steps = _Steps(model, layout, context, static, embedded)
         return steps.signatures(prefill if steps.takes_padding else 1)
 
 
 class _Steps:
-    def __init__(self, model: Any, layout: Layout, context: int, static: bool) -> None:
+    def __init__(self, model: Any, layout: Layout, context: int, static: bool, embedded: bool) -> None:
+        self._first = "embeddings" if embedded else "tokens"
         self._model, self._layout, self._context, self._static = model, layout, context, static
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         # A model takes a mask with four axes as it is. Given the keys in sight, it adds its own windows, or positions.
@@ -66,7 +69,7 @@ class _Steps:
     def traced(self, length: int, logits: bool = False, count: Any = None) -> ExportedProgram:
         example = self._example(length)
         shapes = torch.export.ShapesCollection()
-        for name, axis in (("tokens", 1), ("input_pos", 0), ("mask", 2)):
+        for name, axis in ((self._first, 1), ("input_pos", 0), ("mask", 2)):
             shapes[example[name]] = {axis: count}
         program = capture(self._module(logits), (), example, shapes if count else None).program
         program.example_inputs = (), example
@@ -75,8 +78,9 @@ class _Steps:
     def _example(self, count: int) -> dict[str, Tensor]:
         positions = torch.arange(count, dtype=torch.int32)
         mask = torch.where(torch.arange(self._context) <= positions[:, None], 0.0, -1e4)[None, None]
+        first = positions[None] % 2
         return {
-            "tokens": positions[None] % 2,
+            self._first: first if self._first == "tokens" else self._model.get_input_embeddings()(first).float(),
             "input_pos": positions,
             "mask": mask,
             **self._layout.empty(self._context),
@@ -91,12 +95,13 @@ class _Steps:
                 not layout.used
             ):  # LiteRT-LM's GPU backend fails on a mask that nothing reads. Real tokens see the first.
                 input_pos = input_pos * (mask[0, 0, :, 0] > -1)
+            given = {"inputs_embeds": tokens.to(model.dtype)} if tokens.is_floating_point() else {"input_ids": tokens}
             cache, attention = layout.cache(caches, input_pos), Attention()
             if layout.used and not static:
                 attention.keep_to(input_pos[:1] + input_pos.shape[0], context)
             with attention.installed():
                 result = model.forward(
-                    tokens,
+                    **given,
                     attention_mask=None if not layout.used else mask if whole_mask else mask.amax((1, 2)) > -1,
                     use_cache=True,
                     **{layout.keyword: cache},
@@ -104,11 +109,18 @@ class _Steps:
                 )
             return layout.contents(cache.layers) | ({"logits": result.logits} if with_logits else {})
 
-        # It holds the model's own tensors and submodules, so that their paths stay the ones that the user knows.
-        step = type(type(model).__name__, (torch.nn.Module,), {"forward": forward})()
-        for store in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(step)[store] = vars(model)[store]
-        return step
+        def embedded(self: Any, embeddings: Tensor, input_pos: Tensor, mask: Tensor, **caches: Tensor) -> Any:
+            return forward(self, embeddings, input_pos, mask, **caches)
+
+        return with_forward(model, forward if self._first == "tokens" else embedded)
+
+
+def with_forward(model: Any, forward: Callable[..., Any]) -> torch.nn.Module:
+    """It holds the model's own tensors and submodules, so that their paths stay the ones that the user knows."""
+    step = type(type(model).__name__, (torch.nn.Module,), {"forward": forward})()
+    for store in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(step)[store] = vars(model)[store]
+    return step
 
 
 def _limits(model: Any) -> Iterator[tuple[int, str]]:

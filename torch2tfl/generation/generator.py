@@ -19,6 +19,7 @@ class Generator:
     """A task's `wrap` may give one in place of a module. Its modules keep the paths that the user knows."""
 
     name: str
+    apart: Sequence[str] = ()  # the signatures that become files of their own, in the zip of the others' file
     judged_on: str | None = None  # the signature whose real inputs `verify_on` takes
 
     def programs(self, static: bool) -> Mapping[str, ExportedProgram | Captured]:

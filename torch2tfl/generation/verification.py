@@ -1,7 +1,7 @@
 """Verifying a language model: its greedy tokens against those of transformers' `generate`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -26,10 +26,21 @@ LEAST_KEPT = 0.5  # of what the model's distributions say beyond their average, 
 SOUND_DIVERGENCE = 0.15  # nats, which is a sixth more perplexity
 
 
-def verify_generation(model: Any, tokenizer: Any, file: ModelFile, settings: VerifyOptions) -> Report:
+@dataclass(frozen=True)
+class Pictured:
+    """A prompt with a picture: as a decoder that has seen the picture takes it, and as the model does."""
+
+    decoder: Decoder
+    tokens: list[int]
+    inputs: Mapping[str, Tensor]
+
+
+def verify_generation(
+    model: Any, tokenizer: Any, file: ModelFile, settings: VerifyOptions, *, pictured: Pictured | None = None
+) -> Report:
     """The file is fed transformers' tokens, so that one different choice does not spoil the steps after it."""
     marks = snr.marks_for(*file.quantized_types, settings)
-    decoder = Decoder(file)
+    decoder = pictured.decoder if pictured else Decoder(file)
     context, first = (
         decoder.context,
         min(max(decoder.prefill * 5 // 4 + 2, min(LEAST_PROMPT, decoder.context // 3)), decoder.context),
@@ -37,17 +48,22 @@ def verify_generation(model: Any, tokenizer: Any, file: ModelFile, settings: Ver
     plans = {first: min(STEPS, context - first + 1)}
     plans.setdefault(max(context - LAST_STEPS + 1, first), LAST_STEPS)
     runs = [_generated(model, _prompt(model, tokenizer, n, settings.seed), steps) for n, steps in plans.items()]
+    lengths = list(plans)
+    if pictured:
+        lengths.append(length := len(pictured.tokens))
+        tokens, logits = _generated(model, pictured.tokens, min(STEPS, context - length + 1), pictured.inputs)
+        runs.append((pictured.tokens + tokens[length:], logits))
     results: list[Tensor] = []
-    for length, (tokens, _) in zip(plans, runs, strict=True):
+    for length, (tokens, _) in zip(lengths, runs, strict=True):
         decoder.restart()
         decoder.read(tokens[: length - 1])
         results.append(_logits(decoder, tokens[length - 1 : -1]))
     got, want = torch.cat(results), torch.cat([logits for _, logits in runs])
     if got.shape != want.shape:
         raise ConversionError(f"the file has logits for {got.shape[1]} tokens, and the model for {want.shape[1]}")
-    positions = [length - 1 + step for length, steps in plans.items() for step in range(steps)]
+    positions = [n - 1 + step for n, logits in zip(lengths, results, strict=True) for step in range(len(logits))]
     agreement = float((got.argmax(1) == want.argmax(1)).double().mean())
-    generation = Generation(list(plans), len(got), agreement, _divergence(want, got))
+    generation = Generation(lengths, len(got), agreement, _divergence(want, got))
     texts = {"the generated text": (got, want)}
     if marks and tokenizer is not None and first > PROSE_STEPS:
         texts["English prose"] = _on_prose(model, decoder, runs[0][0][:first])
@@ -68,15 +84,17 @@ def _prompt(model: Any, tokenizer: Any, length: int, seed: int) -> list[int]:
     return torch.randint(vocabulary, (length,), generator=generator).tolist()
 
 
-def _generated(model: Any, prompt: list[int], steps: int) -> tuple[list[int], Tensor]:
-    """Plainly greedy, in float32: no penalty, and no stop."""
+def _generated(
+    model: Any, prompt: list[int], steps: int, inputs: Mapping[str, Tensor] | None = None
+) -> tuple[list[int], Tensor]:
+    """Plainly greedy, in float32: no penalty, and no stop. `inputs` take the place of the prompt."""
     with in_eval_mode(model), as_refusal(f"{type(model).__name__}.generate failed"):
         replace_tensors(model, widened, parameters=True)
         model.generation_config = GenerationConfig(
             do_sample=False, max_new_tokens=steps, use_cache=True, output_logits=True, return_dict_in_generate=True
         )
         ids = torch.tensor([prompt])
-        result = model.generate(ids, attention_mask=torch.ones_like(ids))
+        result = model.generate(**inputs or {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     return result.sequences[0].tolist(), torch.cat(result.logits)
 
 

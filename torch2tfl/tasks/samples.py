@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Medium:
-    """What a task takes. Text has no suffixes. With `prompted`, text may come beside a file."""
+    """What a task takes. Text has no suffixes. With `prompted`, text may come beside a file, or alone."""
 
     noun: str
     suffixes: tuple[str, ...] = ()
@@ -94,6 +94,8 @@ def sample_of(medium: Medium, content: Any = None, text: str | None = None, name
     if not medium.suffixes:
         if text is None or content is not None:
             raise ConversionError("the file takes text: give it as --text TEXT, or in Python as text=")
+        return Sample(name or "the text", text=text)
+    if content is None and text is not None and medium.prompted:
         return Sample(name or "the text", text=text)
     if content is None or (text is not None and not medium.prompted):
         raise ConversionError(f"the file takes a {medium.noun}{'' if text is None else ', and no text'}: give its path")

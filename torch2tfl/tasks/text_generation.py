@@ -40,7 +40,7 @@ class TextGeneration(BaseTask):
 
     @classmethod
     def recognises(cls, given: Given) -> bool:
-        model = _base(given.model)
+        model = base_of(given.model)
         return input_of(model) == "input_ids" and model.can_generate() and not model.config.is_encoder_decoder
 
     @classmethod
@@ -52,6 +52,8 @@ class TextGeneration(BaseTask):
         model = LanguageModel(given.model, _tokenizer(given), options.context, options.prefill)
         try:
             chat, notices = generation.chat_of(model.model, model.tokenizer)
+            if hasattr(model.model, "get_image_features"):
+                notices.append("The file takes only text. With --task image-text-to-text it would take pictures too.")
         except ConversionError as error:
             return Wrapped(cls(mute=str(error)), model)
         return Wrapped(cls(gpu=given.target == "gpu").with_chat(chat), model, notices=[] if given.recorded else notices)
@@ -90,20 +92,20 @@ class TextGeneration(BaseTask):
 
 class Turns:
     def __init__(self, conversation: generation.Conversation) -> None:
-        self._conversation, self.restart = conversation, conversation.restart
+        self.conversation, self.restart = conversation, conversation.restart
 
     def run(self, decoded: str, stream: Callable[[str], None] = lambda piece: None, most: int | None = None) -> Answer:
-        text, finished = self._conversation.answer(decoded, stream, most)
+        text, finished = self.conversation.answer(decoded, stream, most)
         return Answer(text=text, finished=finished)
 
 
-def _base(model: Any) -> Any:
+def base_of(model: Any) -> Any:
     return model.get_base_model() if type(model).__module__.startswith("peft.") else model
 
 
 def _tokenizer(given: Given) -> Any:
     """The user's; else the one beside the model, or in the file that is verified; else None."""
-    transformers, given = require("transformers"), replace(given, model=_base(given.model))
+    transformers, given = require("transformers"), replace(given, model=base_of(given.model))
     if given.options.processor is not None:
         tokenizer = processor_part(given, "tokenizer")
         if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
