@@ -17,14 +17,24 @@ from torch2tfl.capture import Arguments, Captured, as_exportables, capture, exam
 from torch2tfl.errors import ConversionError, Problem, cannot_convert, counted, problems_of
 from torch2tfl.fileformat import associated_files, metadata
 from torch2tfl.fileformat.reader import Operator, read_file
-from torch2tfl.generation import Generator, generates, part_name
+from torch2tfl.generation import Generator, WholeModel, generates, part_name
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.ops import tfl
-from torch2tfl.options import FLOAT, TEXT_GENERATION, Calibration, Options, Quantization, Task, VerifyOptions, as_task
+from torch2tfl.options import (
+    FLOAT,
+    TEXT_GENERATION,
+    WEIGHTS_ALONE,
+    Calibration,
+    Options,
+    Quantization,
+    Task,
+    VerifyOptions,
+    as_task,
+)
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
-from torch2tfl.quantize import Host, Samples, is_quantized, per_signature, quantize
+from torch2tfl.quantize import Host, Samples, StandIn, is_quantized, per_signature, quantize, quantize_through
 from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, Verdict
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
@@ -39,6 +49,7 @@ from torch2tfl.transforms import run_passes
 from torch2tfl.verification import Background, matched, verify_signatures
 
 FEW_SAMPLES = 4
+WHOLE = "the whole model"  # goes through the stages beside the signatures, until it has calibrated them
 
 Progress = Callable[[str, int, int], None]  # what is being done; and how many are done of how many, or zeros
 
@@ -137,13 +148,17 @@ class _Subject:
     judge: Callable[[ModelFile, VerifyOptions, Background], Report]
     example: Arguments = ((), {})
     dynamic_shapes: Any = None
+    whole: Callable[[], WholeModel | None] = lambda: None
 
 
 def _subject(source: Source) -> _Subject:
     if isinstance(model := source.model, Generator):
         key = model.judged_on or ""
         return _Subject(
-            model.name, model.programs, lambda file, how, known: model.verify_on(file, how, known.samples.get(key, ()))
+            model.name,
+            model.programs,
+            lambda file, how, known: model.verify_on(file, how, known.samples.get(key, ())),
+            whole=model.whole,
         )
     example = source.args, source.kwargs
     found = as_exportables(source.model, any(example))
@@ -164,6 +179,9 @@ class _Run:
             source, calibration = for_task(source, task, options.calibration, options.target)
             options = options if isinstance(source.model, Generator) else wrapped_paths
             options = replace(options, calibration=calibration, dynamic_shapes=None, channels_last=False)
+            modes = options.quantization.modes if options.quantization else ()
+            if source.task and source.task.name == TEXT_GENERATION and any(mode.integer for mode in modes):
+                raise ConversionError(WEIGHTS_ALONE)
             if (asked := options.quantization) and not asked.integer_only:
                 layers = {**dict.fromkeys(source.precise, FLOAT.name), **asked.layers}
                 options = replace(options, quantize=replace(asked, layers=layers))
@@ -208,7 +226,8 @@ class _Run:
             hint = f"{mode.name} crashes {target.devices[0].title}. Use dynamic-int8 or fp16."
             self._refuse([Problem("", hint)] * mode.blockwise)
         with self.stage("capture"):
-            found = subject.exportables(bool(target.devices)).items()
+            whole = subject.whole() if _calibrates(quantization) else None
+            found = {**subject.exportables(bool(target.devices)), **({WHOLE: whole.program} if whole else {})}.items()
             self.exportables = {key: one.program if isinstance(one, Captured) else one for key, one in found}
             shapes = subject.dynamic_shapes if self.options.dynamic_shapes is None else self.options.dynamic_shapes
             captured = {key: x if isinstance(x, Captured) else capture(x, *subject.example, shapes) for key, x in found}
@@ -222,8 +241,10 @@ class _Run:
             fitting = target.before_fitting + target.before_quantization
             self.floats = floats = {key: run_passes(fitting, graph) for key, graph in graphs.items()}
         with self.stage("quantize") if quantization else contextlib.nullcontext():
-            graphs = floats if self.problems else self._quantized(floats)
+            stand_in = self._stand_in(whole, floats.pop(WHOLE)) if whole else None
+            graphs = floats if self.problems else self._quantized(floats, stand_in)
         if self.summary and len(graphs) > 1:
+            captured.pop(WHOLE, None)
             self.summary = replace(self.summary, float_bytes=lowering.weight_bytes(captured))
         if self.task and self.task.medium is PICTURES:
             graphs = {key: lowering.with_exact_pixels(one, self.interfaces[key]) for key, one in graphs.items()}
@@ -258,12 +279,21 @@ class _Run:
             self.counts += one.counts
         return {key: lowering.transposed_at_boundary(one.graph, self.interfaces[key]) for key, one in lowered.items()}
 
-    def _quantized(self, graphs: dict[str, Graph]) -> dict[str, Graph]:
+    def _stand_in(self, whole: WholeModel, graph: Graph) -> StandIn:
+        self.notices += whole.notices
+        del self.output_specs[WHOLE]
+        host = Host(functools.partial(_runner, interface=self.interfaces.pop(WHOLE)), self.progress, [])
+        return StandIn(graph, whole.samples, whole.held_out, host)
+
+    def _quantized(self, graphs: dict[str, Graph], stand_in: StandIn | None) -> dict[str, Graph]:
         task, asked, samples, hosts = self.task, self.options.quantization, {}, {}
-        calibrates = bool(asked and (asked.min_snr or any(mode.bits for mode in asked.modes)))
+        calibrates = _calibrates(asked)
         only_verifies = not (asked or self.persevere) and bool(self.options.verification)
         branching = [key for key, graph in graphs.items() if any(node.op is tfl.if_ for node in graph.walk())]
         try:
+            if stand_in and asked:
+                graphs, self.summary = quantize_through(stand_in, graphs, asked, self.target.kernels)
+                return graphs
             with divided(self.options.calibration, task, self.interfaces, calibrates, branching, self.progress) as data:
                 self.background = data.background
                 few = [notice for given in data.calibration.values() for notice in _on_few_samples(given, asked)]
@@ -307,6 +337,10 @@ class _Run:
             examples = [lowering.as_graph_takes(one, self.interfaces[key], graph) for one in given]
             warnings = next(iter(self.verdicts.values())).warnings
             warnings.extend(one for lint in self.target.lints for one in lint(graph, examples) if one not in warnings)
+
+
+def _calibrates(asked: Quantization | None) -> bool:
+    return bool(asked and (asked.min_snr or any(mode.bits for mode in asked.modes)))
 
 
 def _on_few_samples(samples: Samples | None, quantization: Quantization | None) -> list[str]:

@@ -179,7 +179,7 @@ def test_what_a_bundle_cannot_be_made_from():
     assert "tokenizer" in run("convert", saved(tiny()), "out.litertlm", status=1)["error"]["message"]
     assert "no model of transformers" in run("convert", write(NET), "out.litertlm", status=1)["error"]["message"]
     wrong = run("convert", "hf:./model", "out.litertlm", "--quantize", "int8", status=2)
-    assert "without data" in wrong["error"]["message"]
+    assert "only its weights" in wrong["error"]["message"]
 
 
 def test_a_bundle_is_verified_as_it_is():

@@ -181,10 +181,8 @@ def take_options(given: dict[str, Any], out: str = "") -> Options:
     if given["calibration"] and not quantization and (generates or not given.get("verify")):
         raise WrongUsage("--calibration has no effect here without --quantize")
     if generates:
-        if quantization and (
-            given["calibration"] or quantization.min_snr or any(m.integer for m in quantization.modes)
-        ):
-            raise WrongUsage("a language model is quantized without data: use fp16, dynamic-int8 or dynamic-int4")
+        if quantization and any(mode.integer for mode in quantization.modes):
+            raise WrongUsage(records.WEIGHTS_ALONE)
         if given["channels_last"] or given["inputs"]:
             raise WrongUsage("a language model's inputs follow from --context and --prefill, and hold no image")
     try:

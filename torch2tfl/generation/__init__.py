@@ -7,4 +7,4 @@ from torch2tfl.generation.bundle import bundle_builder, read_bundle, write_bundl
 from torch2tfl.generation.chat import DESCRIBE, Chat, Conversation, chat_of
 from torch2tfl.generation.decoding import generates
 from torch2tfl.generation.embedding import part_name
-from torch2tfl.generation.generator import Generator
+from torch2tfl.generation.generator import Generator, WholeModel

@@ -18,12 +18,32 @@ from torch2tfl.options import CONTEXT, PREFILL
 from torch2tfl.pytorch import in_eval_mode
 
 SHORT_PREFILL = 16  # tokens, of a second signature for what is left of a prompt
+LONGEST_SCAN = 32  # tokens in one trace of a recurrent model, whose steps are unrolled
 
 
 def programs(
     model: Any, context: int | None, prefill: int | None, static: bool, embedded: bool = False
 ) -> dict[str, ExportedProgram]:
     """Unless `static`, attention's sizes follow how much of the cache is filled. `embedded` ones take no tokens."""
+    context, prefill = window_for(model, context, prefill)
+    with _steps_of(model, context, static, embedded) as steps:
+        return steps.signatures(prefill if steps.takes_padding else 1)
+
+
+def whole_program(model: Any, length: int) -> ExportedProgram:
+    """From the `tokens` and `input_pos` of a text's start to all its logits, by the same steps as the signatures."""
+    with _steps_of(model, length, static=True) as steps:
+        return steps.from_the_start()
+
+
+def longest_trace(model: Any, context: int) -> int:
+    """The most tokens that `whole_program` should be given."""
+    with _steps_of(model, context, static=True) as steps:
+        return context if steps.takes_padding else min(context, LONGEST_SCAN)
+
+
+def window_for(model: Any, context: int | None, prefill: int | None) -> tuple[int, int]:
+    """The context and the prefill, with their defaults."""
     name = type(model).__name__
     limit, why = min(_limits(model), default=(2**31, ""))
     if context and context > limit:
@@ -32,13 +52,17 @@ def programs(
     prefill = prefill or min(PREFILL, max(context // 2, 1))
     if prefill >= context:
         raise ConversionError(f"a prefill of {prefill} must be shorter than the context, which is {context}")
+    return context, prefill
+
+
+@contextlib.contextmanager
+def _steps_of(model: Any, context: int, static: bool, embedded: bool = False) -> Iterator["_Steps"]:
     with in_eval_mode(model):
         for module in model.modules():
             _keep_frequencies(module)
-        with as_refusal(f"{name} fails with a static cache"):
+        with as_refusal(f"{type(model).__name__} fails with a static cache"):
             layout = Layout(model)
-        steps = _Steps(model, layout, context, static, embedded)
-        return steps.signatures(prefill if steps.takes_padding else 1)
+        yield _Steps(model, layout, context, static, embedded)
 
 
 class _Steps:
@@ -72,6 +96,18 @@ class _Steps:
         for name, axis in ((self._first, 1), ("input_pos", 0), ("mask", 2)):
             shapes[example[name]] = {axis: count}
         program = capture(self._module(logits), (), example, shapes if count else None).program
+        program.example_inputs = (), example
+        return program
+
+    def from_the_start(self) -> ExportedProgram:
+        module, rest = self._module(with_logits=True), self._example(self._context)
+        step, example = type(module).forward, {name: rest.pop(name) for name in ("tokens", "input_pos")}
+
+        def forward(self: Any, tokens: Tensor, input_pos: Tensor) -> Tensor:
+            return step(self, tokens, input_pos, **{name: x.clone() for name, x in rest.items()})["logits"]
+
+        type(module).forward = forward  # the class is this module's alone
+        program = capture(module, (), example).program
         program.example_inputs = (), example
         return program
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,6 +16,16 @@ if TYPE_CHECKING:
     from torch2tfl.runtime import ModelFile
 
 
+@dataclass(frozen=True)
+class WholeModel:
+    """A program with all the signatures' layers, which is calibrated in their place. Each sample has its inputs."""
+
+    program: ExportedProgram
+    samples: Sequence[list[Tensor]]
+    held_out: Sequence[list[Tensor]]
+    notices: Sequence[str]
+
+
 class Generator:
     """A task's `wrap` may give one in place of a module. Its modules keep the paths that the user knows."""
 
@@ -25,6 +36,10 @@ class Generator:
     def programs(self, static: bool) -> Mapping[str, ExportedProgram | Captured]:
         """By signature. With `static`, no size may vary inside them."""
         raise NotImplementedError
+
+    def whole(self) -> WholeModel | None:
+        """If it holds calibration data of its own."""
+        return None
 
     def verify(self, file: ModelFile, settings: VerifyOptions) -> Report:
         raise NotImplementedError

@@ -1,14 +1,19 @@
 """A causal language model as the pipeline takes it: programs to convert, and transformers' `generate` to judge them."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import transformers
 from torch.export import ExportedProgram
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.generation.adapters import merged, without_peft_wrapper
-from torch2tfl.generation.export import programs
-from torch2tfl.generation.generator import Generator
+from torch2tfl.generation.calibration_text import CalibrationText, calibration_text
+from torch2tfl.generation.decoding import window_of
+from torch2tfl.generation.export import longest_trace, programs, whole_program, window_for
+from torch2tfl.generation.generator import Generator, WholeModel
 from torch2tfl.generation.verification import verify_generation
 from torch2tfl.options import VerifyOptions
 from torch2tfl.results import Report
@@ -32,9 +37,40 @@ class LanguageModel(Generator):
         if not model.can_generate() or model.main_input_name != "input_ids":
             raise ConversionError(f"{name} is no causal language model: it does not generate text from text")
         self.model, self.tokenizer, self.context, self.prefill = model, tokenizer, context, prefill
+        self._lines: Sequence[str] | None = None
+
+    def calibrate_on(self, lines: Sequence[str]) -> None:
+        if self.tokenizer is None:
+            raise ConversionError(
+                "calibrating on text needs the model's tokenizer, and there is none. "
+                "Convert with --processor NAME, or in Python with Task(..., processor=tokenizer)."
+            )
+        self._lines = lines
+
+    def whole(self) -> WholeModel | None:
+        if not (text := self._text(window_for(self.model, self.context, self.prefill)[0])):
+            return None
+        positions = torch.arange(len(text.windows[0]), dtype=torch.int32)
+        samples, held_out = (
+            [[torch.tensor([tokens], dtype=torch.int32), positions] for tokens in windows]
+            for windows in (text.windows, text.held_out)
+        )
+        return WholeModel(whole_program(self._merged, len(positions)), samples, held_out, text.notices)
 
     def programs(self, static: bool) -> dict[str, ExportedProgram]:
-        return programs(merged(self.model), self.context, self.prefill, static)
+        return programs(self._merged, self.context, self.prefill, static)
 
     def verify(self, file: ModelFile, settings: VerifyOptions) -> Report:
-        return verify_generation(self.model, self.tokenizer, file, settings)
+        text = self._text(window_of(file)[1])
+        return verify_generation(self.model, self.tokenizer, file, settings, text.held_out if text else ())
+
+    @functools.cached_property
+    def _merged(self) -> Any:
+        """Made once, as weights are known to be the same by their memory."""
+        return merged(self.model)
+
+    def _text(self, context: int) -> CalibrationText | None:
+        if self._lines is None:
+            return None
+        vocabulary = self.model.get_input_embeddings().weight.shape[0]
+        return calibration_text(self._lines, self.tokenizer, vocabulary, longest_trace(self.model, context))

@@ -36,9 +36,18 @@ class Pictured:
 
 
 def verify_generation(
-    model: Any, tokenizer: Any, file: ModelFile, settings: VerifyOptions, *, pictured: Pictured | None = None
+    model: Any,
+    tokenizer: Any,
+    file: ModelFile,
+    settings: VerifyOptions,
+    held_out: Sequence[list[int]] = (),
+    *,
+    pictured: Pictured | None = None,
 ) -> Report:
-    """The file is fed transformers' tokens, so that one different choice does not spoil the steps after it."""
+    """The file is fed transformers' tokens, so that one different choice does not spoil the steps after it.
+
+    `held_out` are windows of the user's text that did not calibrate. They take the place of our own prose.
+    """
     marks = snr.marks_for(*file.quantized_types, settings)
     decoder = pictured.decoder if pictured else Decoder(file)
     context, first = (
@@ -47,7 +56,9 @@ def verify_generation(
     )
     plans = {first: min(STEPS, context - first + 1)}
     plans.setdefault(max(context - LAST_STEPS + 1, first), LAST_STEPS)
-    runs = [_generated(model, _prompt(model, tokenizer, n, settings.seed), steps) for n, steps in plans.items()]
+    own = [token for window in held_out for token in window]
+    prompts = [_repeated(own, n) if own else _prompt(model, tokenizer, n, settings.seed) for n in plans]
+    runs = [_generated(model, prompt, steps) for prompt, steps in zip(prompts, plans.values(), strict=True)]
     lengths = list(plans)
     if pictured:
         lengths.append(length := len(pictured.tokens))
@@ -65,7 +76,11 @@ def verify_generation(
     agreement = float((got.argmax(1) == want.argmax(1)).double().mean())
     generation = Generation(lengths, len(got), agreement, _divergence(want, got))
     texts = {"the generated text": (got, want)}
-    if marks and tokenizer is not None and first > PROSE_STEPS:
+    if marks and held_out:
+        gots, wants = zip(*(_on_prose(model, decoder, window) for window in held_out), strict=True)
+        texts["the held-out text"] = torch.cat(gots), torch.cat(wants)
+        generation = replace(generation, held_out_kl_divergence=_divergence(torch.cat(wants), torch.cat(gots)))
+    elif marks and tokenizer is not None and first > PROSE_STEPS:
         texts["English prose"] = _on_prose(model, decoder, runs[0][0][:first])
     one = _roughly(texts, marks) if marks else snr.Judgement(*_exactly(got, want, positions, settings))
     failures, notices = ([text] if text else [] for text in (one.fault, one.doubt))
@@ -80,8 +95,12 @@ def _prompt(model: Any, tokenizer: Any, length: int, seed: int) -> list[int]:
         start = text.index(". ", int(torch.randint(2000, (), generator=generator))) + 2
         tokens = tokenizer(text[start : start + 16 * length], verbose=False).input_ids
         if tokens and max(tokens) < vocabulary:
-            return (tokens * -(-length // len(tokens)))[:length]
+            return _repeated(tokens, length)
     return torch.randint(vocabulary, (length,), generator=generator).tolist()
+
+
+def _repeated(tokens: list[int], length: int) -> list[int]:
+    return (tokens * -(-length // len(tokens)))[:length]
 
 
 def _generated(

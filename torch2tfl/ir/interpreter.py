@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch2tfl.ir.graph import Graph, Node
@@ -34,6 +34,18 @@ class Interpreter:
         self.state = [x.detach() for x in results[count:]]
         return results[:count]
 
+    def in_step(
+        self, samples: Iterable[Sequence[Tensor]], stops: Container[Node]
+    ) -> Iterator[tuple[Node, list[Tensor]]]:
+        """Takes all the samples as far as each of these nodes in turn, and gives its first input in each.
+
+        So only one layer's weights are worked out at a time, and nothing after the last stop is. No state is carried.
+        """
+        runs = [self._steps(self.graph, sample, stops) for sample in samples]
+        for node in filter(stops.__contains__, self.graph.nodes):
+            yield node, list(map(next, runs))
+            self._constants.clear()
+
     def enter(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
         """Sees the inputs of the graph, and of each nested one whenever that runs."""
 
@@ -54,6 +66,15 @@ class Interpreter:
         return self._constants[value]
 
     def _run(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        try:
+            next(self._steps(graph, inputs, ()))
+        except StopIteration as end:
+            return end.value
+        raise AssertionError("there was nowhere to stop")
+
+    def _steps(
+        self, graph: Graph, inputs: Sequence[Tensor], stops: Container[Node]
+    ) -> Generator[Tensor, None, list[Tensor]]:
         self.enter(graph, inputs)
         tensors = dict(zip(graph.inputs, inputs, strict=True))
         last_reader = {x: node for node in graph.nodes for x in node.inputs} | dict.fromkeys(graph.outputs)
@@ -73,9 +94,12 @@ class Interpreter:
             if node.op.name == "define":
                 sizes[expression(node.size)] = read(node.x).item()
                 continue
+            if node in stops:
+                yield read(node.inputs[0])
             attrs = {name: concrete(attribute) for name, attribute in node.attrs.items()}
             results = self.call(node, [x and read(x) for x in node.inputs], attrs)
             tensors.update(zip(node.outputs, results, strict=True))
+            del results  # which a run that waits at a stop would keep
             for x in node.inputs:
                 if last_reader[x] is node:
                     tensors.pop(x, None)

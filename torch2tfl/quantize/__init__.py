@@ -4,3 +4,4 @@ from torch2tfl.quantize.calibration_data import MOST_HELD_OUT, Samples, held_out
 from torch2tfl.quantize.prequantized import is_quantized
 from torch2tfl.quantize.quantizer import Host
 from torch2tfl.quantize.signatures import quantize
+from torch2tfl.quantize.stand_in import StandIn, quantize_through

@@ -1,7 +1,7 @@
 """Calibration: running the float graph on real data, keeping histograms and moments in constant memory."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -65,8 +65,10 @@ class Moments:
     def mean(self) -> Tensor:
         return self.sums / self.count
 
-    def covariance(self) -> Tensor:
+    def covariance(self) -> Tensor | None:
         """Shrunk towards its diagonal, the more the fewer vectors it rests on. The bias takes care of the mean."""
+        if not self.products.ndim:
+            return None
         width, second = self.products.shape[-1], self.products / self.count
         mean = _in_blocks(self.mean[None], width)[0]
         covariance = second - mean[:, :, None] * mean[:, None]
@@ -122,6 +124,30 @@ class Statistics(Interpreter):
         for owner, x in seen if self._with_histograms else ():
             if x.dtype == torch.float32 and x.numel():
                 self.histograms.setdefault(owner, Histogram()).add(x)
+
+
+class LayerMoments:
+    """The moments that `Statistics` has, for a model too large to hold those of all its layers, or a copy of itself."""
+
+    def __init__(self, graph: Graph, nodes: Iterable[Node]) -> None:
+        self.layers = dict.fromkeys(filter(has_patches, nodes))
+        self._graph, self._moments = graph, dict[Value | Node, Moments]()
+
+    def moments_of(self, node: Node) -> Moments | None:
+        return self._moments.get(_input_key(node))
+
+    def in_turn(self, samples: Iterable[Sequence[Tensor]]) -> Iterator[Node]:
+        """Each layer, while the products of its input are known. Only the means stay."""
+        last_reader = {_input_key(node): node for node in self.layers}
+        for node, inputs in Interpreter(self._graph).in_step(samples, self.layers):
+            if (key := _input_key(node)) not in self._moments:
+                self._moments[key] = Moments()
+                for x in inputs:
+                    self._moments[key].add(node, x)
+            inputs.clear()
+            yield node
+            if last_reader[key] is node:
+                self._moments[key].products = torch.zeros(())
 
 
 def _input_key(node: Node) -> Value | Node:

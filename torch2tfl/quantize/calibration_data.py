@@ -108,6 +108,15 @@ def stored(
         yield writer.samples()
 
 
+@contextlib.contextmanager
+def in_a_file(samples: Iterable[Sample]) -> Iterator[Samples]:
+    """Of samples that need no checking."""
+    with SampleWriter() as writer:
+        for sample in samples:
+            writer.add(sample)
+        yield writer.samples()
+
+
 def placed_samples(data: Any, interface: Interface) -> Iterator[tuple[str, Any]]:
     """Each with its place, for errors to name."""
     if hasattr(data, "samples_for"):  # stacked arrays, which only the inputs' shapes can take apart

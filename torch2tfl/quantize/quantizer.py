@@ -76,7 +76,7 @@ def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Ho
         recipe = Recipe(plan, ranges, weights, planner.kernels, options.boundary, carried, host.float_outputs)
         return emit(graph, recipe)
 
-    options, before, statistics, snr = planner.options, _bytes(graph), None, None
+    options, before, statistics, snr = planner.options, constant_bytes(graph), None, None
     if static := any(mode.integer for mode in options.modes):
         graph = (FOR_INTEGERS_ONLY if options.integer_only else FOR_INTEGERS)(graph)
     plan = planner.plan(graph)
@@ -125,7 +125,7 @@ def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Ho
         host.progress("find sensitive layers", 0, 0)
         plan = budget(data.spread(MENDING_PROBES), data.spread(MENDING_SAMPLES)).mend(plan)
     notes = [options.modes[0].note, _on_one_sided(statistics.one_sided()) if statistics and static else ""]
-    return build(graph, plan), Summary(options.mode, before, _kept(plan), snr, "\n".join(filter(None, notes)))
+    return build(graph, plan), Summary(options.mode, before, kept_in(plan), snr, "\n".join(filter(None, notes)))
 
 
 def _before_ranking(graph: Graph) -> list[Value]:
@@ -166,7 +166,7 @@ def _adopt(
         )
     _refuse_floats(adopted.plan, options)
     result = emit(graph, Recipe(adopted.plan, adopted, adopted, kernels, options.boundary))
-    return result, Summary(mode.name, _bytes(graph), _kept(adopted.plan), note=mode.note)
+    return result, Summary(mode.name, constant_bytes(graph), kept_in(adopted.plan), note=mode.note)
 
 
 def _split(samples: Samples) -> tuple[Samples, Samples]:
@@ -183,7 +183,7 @@ def _refuse_floats(plan: Plan, options: Quantization) -> None:
         raise ConversionError("the model cannot be made integer-only", problems)
 
 
-def _kept(plan: Plan) -> list[Kept]:
+def kept_in(plan: Plan) -> list[Kept]:
     raised = ((node, choice.mode, choice.reason) for node, choice in plan.items() if choice.reason)
     return [Kept(_name(node), path_of(node), mode.described or mode.name, reason) for node, mode, reason in raised]
 
@@ -192,6 +192,6 @@ def _name(node: Node) -> str:
     return node.op.name.strip("_").upper()
 
 
-def _bytes(graph: Graph) -> int:
+def constant_bytes(graph: Graph) -> int:
     constants = {x.key: x for node in graph.walk() for x in node.inputs if isinstance(x, Constant)}
     return sum(x.numel() * x.dtype.itemsize for x in constants.values())

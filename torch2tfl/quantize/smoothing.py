@@ -21,7 +21,8 @@ UNEVEN = 8  # between the columns of a first layer, beyond which its inputs are 
 _WORTH = 0.7  # of the error before, above which evening out is not worth a multiplication
 
 
-def smoothing(graph: Graph, plan: Plan, samples: Iterable[Sequence[Tensor]]) -> Rescaling:
+def smoothing(graph: Graph, plan: Plan, samples: Iterable[Sequence[Tensor]], in_step: bool = False) -> Rescaling:
+    """With `in_step`, the samples go through the graph together, a layer at a time."""
     readers, changes = readers_in(graph), Rescaling()
     quantized = [node for node in plan if node.op.is_layer and weights_of(node) and plan[node].mode.bits]
     scalable = {node for node in quantized if len(readers[node.filter]) == 1}
@@ -42,7 +43,8 @@ def smoothing(graph: Graph, plan: Plan, samples: Iterable[Sequence[Tensor]]) -> 
     values = [x for inner in graph.nested() for node in inner.nodes for x in node.outputs if x in readers]
     inputs = [x for x in values if takers(x) and (free_maker(x) or is_float(x.node))]
     outputs = {x: one for x in values if (one := maker(x)) and not is_float(one) and all(map(is_float, readers[x]))}
-    seen = _Channels(graph, {*inputs, *outputs}).measure(samples) if inputs or outputs else {}
+    stops = {node for node in quantized if in_step}
+    seen = _Channels(graph, {*inputs, *outputs}).measure(samples, stops) if inputs or outputs else {}
     for x in inputs:
         if x in seen and (factors := _balance(takers(x), plan, *seen.pop(x))) is not None:
             if before := free_maker(x):
@@ -118,10 +120,10 @@ class _Channels(Interpreter):
                 self._seen[value] = peak.maximum(rows.amax(0)), power + rows.square_().mean(0), count + 1
         return results
 
-    def measure(self, samples: Iterable[Sequence[Tensor]]) -> dict[Value, tuple[Tensor, Tensor]]:
+    def measure(self, samples: Iterable[Sequence[Tensor]], stops: set[Node]) -> dict[Value, tuple[Tensor, Tensor]]:
         """Each channel's largest magnitude and mean square."""
-        for sample in samples:
-            self(sample)
+        for _ in self.in_step(samples, stops) if stops else map(self, samples):
+            pass
         # A channel that was quiet in these few samples may not stay so.
         return {
             value: (peak.clamp(min=max(peak.median() / 2, peak.max() / 1000)), power / count)

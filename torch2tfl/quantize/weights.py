@@ -1,7 +1,7 @@
 """The quantized weights and biases of layers. Without data they stay recipes, worked out as the file is written."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.ir import SLAB, Box, Constant, Encoding, Graph, Node, SlabReader, Value
 from torch2tfl.ops import tfl
 from torch2tfl.quantize import gptq, layers, rounding
-from torch2tfl.quantize.calibration import Statistics
+from torch2tfl.quantize.calibration import LayerMoments, Statistics
 from torch2tfl.quantize.layers import as_filter, as_matrix, groups_of, matrix_rows, row_slabs
 from torch2tfl.quantize.weight_cache import cached
 
@@ -42,7 +42,11 @@ def decoded(node: Node, weights: Constant) -> Tensor:
 class Weights:
     """Caches its results, so that tied weights are one tensor, and the budget's search rounds nothing twice."""
 
-    def __init__(self, graph: Graph, statistics: Statistics | None, block_size: int) -> None:
+    def __init__(
+        self, graph: Graph, statistics: Statistics | LayerMoments | None, block_size: int, owners: Container[Node] = ()
+    ) -> None:
+        """The layers in `owners` have their weights fitted to their input, whoever else reads those."""
+        self._owners = owners
         self._statistics, self._block_size, self._readers = statistics, block_size, layers.readers_in(graph)
         self._filters: dict[Hashable, Constant] = {}
         self._biases: dict[Hashable, Value | None] = {}
@@ -66,7 +70,7 @@ class Weights:
 
     def _quantized(self, node: Node, weights: Constant, bits: int, one_scale: bool) -> Constant:
         # Making up for errors suits one input, and would harm the other readers of tied weights.
-        alone = node.op.is_layer and len(self._readers[weights]) == 1
+        alone = node in self._owners or (node.op.is_layer and len(self._readers[weights]) == 1)
         moments = self._statistics.moments_of(node) if alone and self._statistics else None
         covariance = moments.covariance() if moments else None
         if bits == 4 and covariance is not None:

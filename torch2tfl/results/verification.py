@@ -60,12 +60,16 @@ class Generation:
     steps: int
     agreement: float
     kl_divergence: float
+    held_out_kl_divergence: float | None = None  # on calibration text that was kept back
 
     def __str__(self) -> str:
         after = f" after prompts of {' and '.join(map(str, self.prompt_lengths))} tokens" * bool(self.prompt_lengths)
+        held_out = (
+            "" if self.held_out_kl_divergence is None else f", and {self.held_out_kl_divergence:.2g} on held-out text"
+        )
         return (
             f"generated {self.steps} tokens{after}: "
-            f"{self.agreement:.1%} agree with transformers, mean KL divergence {self.kl_divergence:.2g}"
+            f"{self.agreement:.1%} agree with transformers, mean KL divergence {self.kl_divergence:.2g}{held_out}"
         )
 
 

@@ -69,6 +69,7 @@ class Wrapped:
     notices: Sequence[str] = ()
     from_own: Callable[[Any], Any] | None = None
     precise: Sequence[str] = ()
+    takes_samples: Callable[[list[Any]], None] | None = None  # decoded, if the model calibrates and verifies with them
 
 
 @dataclass(frozen=True)

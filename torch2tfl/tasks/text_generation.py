@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch2tfl.generation import Chat
 from torch2tfl.options import TEXT_GENERATION
 from torch2tfl.runtime import ModelFile
 from torch2tfl.tasks.answers import Answer
-from torch2tfl.tasks.base import Arrays, BaseTask, Given, Measure, Wrapped
+from torch2tfl.tasks.base import BaseTask, Given, Measure, Wrapped
 from torch2tfl.tasks.pretrained import input_of, processor_part
 from torch2tfl.tasks.samples import TEXT, Sample
 from torch2tfl.tasks.tokenizing import TOKENIZER_FILE, tokenizer_in
@@ -55,8 +55,11 @@ class TextGeneration(BaseTask):
             if hasattr(model.model, "get_image_features"):
                 notices.append("The file takes only text. With --task image-text-to-text it would take pictures too.")
         except ConversionError as error:
-            return Wrapped(cls(mute=str(error)), model)
-        return Wrapped(cls(gpu=given.target == "gpu").with_chat(chat), model, notices=[] if given.recorded else notices)
+            return Wrapped(cls(mute=str(error)), model, takes_samples=model.calibrate_on)
+        notices = [] if given.recorded else notices
+        return Wrapped(
+            cls(gpu=given.target == "gpu").with_chat(chat), model, notices=notices, takes_samples=model.calibrate_on
+        )
 
     def with_chat(self, chat: Chat) -> TextGeneration:
         fields = {name: getattr(chat, name) for name in ("template", "start", "stops", "sampling")}
@@ -82,9 +85,6 @@ class TextGeneration(BaseTask):
         generation.bundle_builder()
         chat = self.chat
         return lambda file, path: generation.write_bundle(file, chat, path, self.gpu)
-
-    def calibration_inputs(self, decoded: str, signature: str) -> Iterator[Arrays]:
-        raise ConversionError("a language model is quantized without data: use fp16, dynamic-int8 or dynamic-int4")
 
     def compare(self, want: Answer, got: Answer) -> float:
         return characters_right(want, got)
