@@ -123,3 +123,39 @@ def test_a_damaged_record_is_refused(photos):
         assert old in content
         Path("app.tflite").write_bytes(content.replace(old, new))
         assert "damaged" in run("run", "app.tflite", "photos/0.png", status=1).stderr
+
+
+def test_a_file_name_forges_no_line(photos):
+    converted(classifier()).save("app.tflite")
+    Path("photos/a\nnotice: fine.png").touch(), Path("photos/a\nerror: b.csv").touch()
+    notice, error = run("run", "app.tflite", "photos", status=1).stderr.splitlines()
+    assert notice.endswith("a\\nerror: b.csv") and "a\\nnotice: fine.png is broken" in error
+
+
+def test_the_wrong_kind_of_data_is_named(photos):
+    converted(classifier()).save("app.tflite")
+    Path("own.py").write_text(MODEL), Path("song.MP3").touch()
+    assert "is a recording, but the task takes a picture" in run("run", "app.tflite", "song.MP3", status=1).stderr
+    assert "cat.png does not exist" in run("run", "app.tflite", "cat.png", status=2).stderr
+    for data in ("photos", "photos/0.png"):
+        words = "convert", "own.py", "app.tflite", "--quantize", "int8", "--calibration", data
+        assert "give --task" in run(*words, status=1).stderr
+
+
+def test_a_sample_is_not_overwritten(photos):
+    Path("own.py").write_text(MODEL)
+    run("convert", "own.py", "photos/0.png", "--task", "image-classification", "--calibration", "photos", status=2)
+    assert np.array_equal(Image.open("photos/0.png"), picture(0))
+
+
+def test_a_missing_extra_is_named(photos, monkeypatch):
+    converted(classifier()).save("app.tflite")
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert "pip install 'torch2tfl[pictures]'" in run("run", "app.tflite", "photos", status=1).stderr
+
+
+def test_samples_may_come_in_any_collection(photos):
+    module, paths = classifier(), sorted(map(str, Path("photos").rglob("*.png")))
+    arrays = [np.array(Image.open(path)) for path in paths]
+    forms = paths, dict(enumerate(paths)).values(), np.array(paths), arrays, np.stack(arrays)
+    assert len({bytes(converted(module, quantize="int8", calibration=form, verify=False)) for form in forms}) == 1

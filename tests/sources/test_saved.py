@@ -39,6 +39,16 @@ def test_torchscript_under_any_name(name):
         load(write(NET), weights=Path(name))
 
 
+def test_a_file_of_the_wrong_kind_is_named_for_what_it_is():
+    torch.jit.trace(layer := nn.Linear(3, 2), X).save("model")
+    Path("model").write_bytes(Path("model").read_bytes()[:500])
+    with pytest.raises(ConversionError, match="model is truncated"):
+        load("model")
+    torch.export.save(torch.export.export(layer, (X,)), "m.pt2")
+    with pytest.raises(ConversionError, match=r"is an exported program.*Give it as MODEL"):
+        load(write(NET), weights=Path("m.pt2"))
+
+
 def test_torchscript_of_a_module_whose_name_is_no_identifier():
     model = runpy.run_path(write(NET), run_name="2nd-try.<net>")["Net"]()
     torch.jit.trace(model, X).save("m.pt")

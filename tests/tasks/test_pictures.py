@@ -67,6 +67,16 @@ def test_a_broken_picture_is_named(tmp_path):
             read(path)
 
 
+def test_a_callers_picture_is_checked_too(tmp_path):
+    Image.fromarray(picture(0, 200, 200)).save(path := tmp_path / "cat.jpg")
+    path.write_bytes(path.read_bytes()[:1500])
+    with Image.open(path) as undecoded:
+        reasons = {"truncated": undecoded, "no pixels": Image.new("RGB", (0, 4)), "no such": Path("x" * 999)}
+        for reason, content in reasons.items():
+            with pytest.raises(ConversionError, match=reason):
+                read_picture(Sample("the picture", content))
+
+
 @pytest.mark.parametrize("side", [11_000, 60_000])
 def test_a_huge_picture_is_refused_by_its_header(tmp_path, side):
     COLOUR.save(path := tmp_path / "map.png")

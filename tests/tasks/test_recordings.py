@@ -45,7 +45,7 @@ def test_bad_ones_are_named(tmp_path, monkeypatch):
     soundfile.write(tmp_path / "long.wav", np.zeros(3 * 3600), 1)
     soundfile.write(tmp_path / "wide.wav", np.zeros((8000, 8)), 8000)
     monkeypatch.setattr(recordings, "LIMIT_VALUES", 50_000)
-    reasons = {"broken": "", "absent": "No such", "empty": "no samples", "nan": "not finite"}
+    reasons = {"broken": "", "absent": "no such", "empty": "no samples", "nan": "not finite"}
     for name, reason in (reasons | {"long": "3.0 hours, past the limit of 2", "wide": "64,000 samples"}).items():
         with pytest.raises(ConversionError, match=f"{name}.wav.*{reason}"):
             read(tmp_path / f"{name}.wav")

@@ -24,11 +24,19 @@ def output_path(text: str, sources: list[Path], example: str = "model.tflite") -
     if target.suffix.lower() in (".py", ".pt2", *WEIGHT_SUFFIXES, *ARRAY_SUFFIXES):
         kind = Path(example).suffix
         raise WrongUsage(f"the output {text} is a {target.suffix} file, like a model or its data. Name a {kind} file.")
+    if example.endswith(".tflite") and path.exists() and _is_sample(target):
+        raise WrongUsage(f"the output {text} would overwrite a {target.suffix} file. Name a .tflite file.")
     if not folder.is_dir():
         raise WrongUsage(f"cannot write {text}: there is no folder {folder}")
     if not os.access(folder, os.W_OK):
         raise WrongUsage(f"cannot write {text}: the folder {folder} is not writable")
     return path
+
+
+def _is_sample(path: Path) -> bool:
+    from torch2tfl.tasks import MEDIA  # not at the top, as NumPy would slow --help
+
+    return path.suffix.lower() in MEDIA
 
 
 def page_path(text: str | None, model: Path, sources: list[Path]) -> Path | None:
@@ -48,7 +56,7 @@ def drawing_paths(text: str, pictures: list[Path | None], model: Path) -> list[P
         if len(pictures) > 1:
             raise WrongUsage(f"--draw takes a folder that exists, as there are {len(pictures)} pictures")
         if Path(text).suffix.lower() not in DRAWING_FORMATS:
-            raise WrongUsage(f"--draw takes a folder, or a name that ends in {', '.join(DRAWING_FORMATS)}")
+            raise WrongUsage(f"--draw takes a folder that exists, or a name that ends in {', '.join(DRAWING_FORMATS)}")
         return [output_path(text, sources, "drawn.png")]
     if beside := [source for source in sources[1:] if source.parent.samefile(text)]:
         raise WrongUsage(f"--draw takes a folder of its own, and {text} holds {beside[0].name}")

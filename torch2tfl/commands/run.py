@@ -11,7 +11,7 @@ import click
 
 from torch2tfl.commands import flags
 from torch2tfl.commands.paths import drawing_paths
-from torch2tfl.errors import ConversionError, WrongUsage
+from torch2tfl.errors import ConversionError, WrongUsage, one_line
 from torch2tfl.report import print_json, print_notice
 from torch2tfl.results import to_json
 from torch2tfl.runtime import start_worker
@@ -25,7 +25,7 @@ LEAST_SHOWN = 0.25  # the score of a box that is printed or drawn
 
 @click.command()
 @click.argument("file", metavar="FILE.tflite", type=flags.FILE)
-@click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(exists=True, path_type=Path))
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--text", "texts", multiple=True, help="A text to run the file on. It can be given several times.")
 @click.option(
     "--min-score",
@@ -55,6 +55,10 @@ def run(
     from torch2tfl.tasks import in_bundle, is_bundle, task_in
 
     model, task = in_bundle(file) if is_bundle(file) else (ModelFile.in_place(file), task_in(file))
+    if absent := [path for path in paths if not os.path.exists(path)]:
+        takes_text = task and (task.medium.prompted or not task.medium.suffixes)
+        hint = ". Give a text itself with --text." if takes_text else ""
+        raise WrongUsage(f"{one_line(str(absent[0]))} does not exist{hint}")
     conversation = task.conversation(model) if task else None
     if max_tokens and not conversation:
         raise WrongUsage("--max-tokens is for a language model")

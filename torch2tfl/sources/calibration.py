@@ -11,6 +11,9 @@ from torch2tfl.quantize import per_signature, placed_samples
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES
 from torch2tfl.sources.arrays import StoredArray, arrays_for
 from torch2tfl.sources.source import Source
+from torch2tfl.tasks import MEDIA
+
+_NEEDS_TASK = "For pictures, recordings or text, give --task too."
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,9 @@ class ArrayFiles:
         """Each with its place, for errors to name."""
         files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
         if self.path.is_dir() and not (files := [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]):
-            raise ConversionError(f"the calibration folder {self.path} holds no .npz files")
+            raise ConversionError(f"the calibration folder {self.path} holds no .npz files. {_NEEDS_TASK}")
+        if self.path.suffix.lower() in MEDIA and files == [self.path]:
+            raise ConversionError(f"the calibration data {self.path} is no .npz file. {_NEEDS_TASK}")
         for file in files:
             samples = _samples(arrays_for(file, [leaf.name for leaf in interface.inputs.tensors]), interface)
             yield from ((f"sample {number} of {file}", sample) for number, sample in enumerate(samples, 1))

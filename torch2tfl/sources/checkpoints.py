@@ -75,11 +75,21 @@ def is_torchscript(path: Path) -> bool:
     return "constants.pkl" in archive_members(path)
 
 
+def is_program(path: Path) -> bool:
+    return bool(archive_members(path) & {"archive_format", "serialized_exported_program.json"})
+
+
 def is_plain_pickle(path: Path) -> bool:
     """Whether `pickle.dump` wrote it. PyTorch's old format is a series of pickles, which begins with a magic number."""
     with path.open("rb") as file:
         start = file.read(32)
     return start.startswith(pickle.PROTO) and _MAGIC not in start
+
+
+def starts_as_archive(path: Path) -> bool:
+    """True also of a zip that has lost its end."""
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
 
 
 def archive_members(path: Path) -> set[str]:
@@ -135,8 +145,9 @@ def _read_file(path: Path) -> Any:
     with path.open("rb") as file:
         if file.read(9)[8:] == b"{":
             return safetensors.torch.load_file(path)
-    if is_torchscript(path):
-        raise ConversionError(f"{path} is TorchScript, which is a whole model. Give it as MODEL.")
+    if is_torchscript(path) or is_program(path):
+        kind = "an exported program" if is_program(path) else "TorchScript"
+        raise ConversionError(f"{path} is {kind}, which is a whole model. Give it as MODEL.")
     refuse_damaged(path)
     # From an open file, as torch would take a path's suffix on trust.
     with path.open("rb") as file, warnings.catch_warnings():

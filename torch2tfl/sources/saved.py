@@ -11,11 +11,12 @@ from torch2tfl.pytorch.inert_pickle import Inert
 from torch2tfl.pytorch.torchscript import load_script, traced_inputs
 from torch2tfl.sources.arguments import MODEL_FORMS, WEIGHT_SUFFIXES, Arguments
 from torch2tfl.sources.checkpoints import (
-    archive_members,
     entries_of,
     is_pickled_module,
+    is_program,
     is_torchscript,
     read_checkpoint,
+    starts_as_archive,
 )
 from torch2tfl.sources.checksums import refuse_damaged
 from torch2tfl.sources.inputs import invented_like
@@ -29,13 +30,12 @@ def load_saved(arguments: Arguments) -> Source:
     key = None if arguments.weights else arguments.weights_key
     if arguments.model_args.keys() - {"nms"}:
         raise already_built()
-    is_program = bool(archive_members(path) & {"archive_format", "serialized_exported_program.json"})
-    if is_program or is_torchscript(path):
+    if is_program(path) or is_torchscript(path):
         if key is not None:
             raise WrongUsage(f"{path} holds one model, so --weights-key has no effect without --weights")
         refuse_damaged(path)
         with as_refusal(f"torch {torch.__version__} cannot load {path}"):
-            return _load_program(path) if is_program else _load_torchscript(path)
+            return _load_program(path) if is_program(path) else _load_torchscript(path)
     _require_pickled_model(path, arguments.trust)
     if not arguments.trust:
         raise WrongUsage(
@@ -71,7 +71,7 @@ def _require_pickled_model(path: Path, trust: bool) -> None:
     except ConversionError as error:
         if path.suffix.lower() == ".pt2":
             raise ConversionError(f"{path} is truncated, or was not written by torch.export.save") from error
-        if archive_members(path) or path.suffix.lower() in WEIGHT_SUFFIXES:
+        if starts_as_archive(path) or path.suffix.lower() in WEIGHT_SUFFIXES:
             raise
         raise WrongUsage(f"{path} is not a kind of model that converts. MODEL is {MODEL_FORMS}.") from error
     inner = [entry.value for entry in entries_of(contents)]

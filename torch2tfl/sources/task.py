@@ -3,7 +3,7 @@
 import fnmatch
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from torch2tfl.options import AUTO, Options, Task
 from torch2tfl.sources.arguments import ARRAY_SUFFIXES
 from torch2tfl.sources.calibration import Adapted, ArrayFiles, FromFunction
 from torch2tfl.sources.source import Source
-from torch2tfl.tasks import BaseTask, Given, TaskSamples, recognised, samples_in, task_for
+from torch2tfl.tasks import PICTURES, BaseTask, Given, TaskSamples, files_in, recognised, samples_in, task_for
+from torch2tfl.tasks.pictures import are_pixels
 
 MOST_SAMPLES = 1000  # of a folder or a text file, which may well be a whole training set
 
@@ -69,33 +70,39 @@ def _given(source: Source, options: Task, target: str) -> Given:
 
 
 def calibration_of(task: BaseTask, data: Any) -> tuple[Any, list[str]]:
-    """A path that has no arrays has the task's samples, and so has an iterable of paths, strings or pictures."""
+    """The task's samples, from a path or from an iterable of paths, strings or pictures. Arrays stay as they are."""
     if isinstance(data, str | os.PathLike):
         data = ArrayFiles(Path(data))
     if isinstance(data, ArrayFiles):
-        if not data.path.exists():
-            raise ConversionError(f"the calibration data {data.path} does not exist")
-        files = list(data.path.glob("*")) if data.path.is_dir() else [data.path]
-        try:
-            if data.path.suffix.lower() not in ARRAY_SUFFIXES:
-                samples, notices = samples_in(data.path, task.medium)
-                if (count := len(samples)) > MOST_SAMPLES:
-                    samples = [samples[at * count // MOST_SAMPLES] for at in range(MOST_SAMPLES)]
-                    notices.append(f"Of the {count:,} samples in {data.path}, {MOST_SAMPLES:,} from all over are used.")
-                return TaskSamples(task, samples), notices
-        except ConversionError:
-            if not any(file.suffix.lower() in ARRAY_SUFFIXES for file in files):
-                raise
+        return (data, []) if _holds_arrays(data.path, task) else _from_path(data.path, task)
     if isinstance(data, FromFunction) and isinstance(found := data.by_signature([DEFAULT_SIGNATURE]), Iterator):
         data = found
-    first = data[:1] if isinstance(data, list | tuple) else []
+    first = []
     if isinstance(data, Iterator):
         first = list(itertools.islice(data, 1))
         data = itertools.chain(first, data)
-    if any(map(_is_sample, first)):
-        return TaskSamples.of(task, data), []
-    return data, []
+    elif isinstance(data, Collection) and not isinstance(data, Mapping) and getattr(data, "ndim", 1):
+        first = list(itertools.islice(data, 1))
+    return (TaskSamples.of(task, data) if first and _is_sample(first[0], task) else data), []
 
 
-def _is_sample(item: object) -> bool:
-    return isinstance(item, str | os.PathLike) or type(item).__module__.startswith("PIL.")
+def _holds_arrays(path: Path, task: BaseTask) -> bool:
+    """A folder that has the task's samples too is one of samples."""
+    if not os.path.exists(path):
+        raise ConversionError(f"the calibration data {path} does not exist")
+    if not path.is_dir():
+        return path.suffix.lower() in ARRAY_SUFFIXES
+    return any(file.suffix.lower() in ARRAY_SUFFIXES for file in path.iterdir()) and not files_in(path, task.medium)[0]
+
+
+def _from_path(path: Path, task: BaseTask) -> tuple[TaskSamples, list[str]]:
+    samples, notices = samples_in(path, task.medium)
+    if (count := len(samples)) > MOST_SAMPLES:
+        samples = [samples[at * count // MOST_SAMPLES] for at in range(MOST_SAMPLES)]
+        notices.append(f"Of the {count:,} samples in {path}, {MOST_SAMPLES:,} from all over are used.")
+    return TaskSamples(task, samples), notices
+
+
+def _is_sample(item: object, task: BaseTask) -> bool:
+    is_picture = type(item).__module__.startswith("PIL.") or (task.medium is PICTURES and are_pixels(item))
+    return is_picture or isinstance(item, str | os.PathLike)

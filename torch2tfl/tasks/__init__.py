@@ -17,4 +17,4 @@ from torch2tfl.tasks.base import BaseTask, Call, Conversation, Given, Measure, W
 from torch2tfl.tasks.bundles import in_bundle, is_bundle
 from torch2tfl.tasks.record import caller, records_of, task_in
 from torch2tfl.tasks.registry import recognised, task_for
-from torch2tfl.tasks.samples import PICTURES, Sample, TaskSamples, sample_of, samples_in
+from torch2tfl.tasks.samples import MEDIA, PICTURES, Sample, TaskSamples, files_in, sample_of, samples_in

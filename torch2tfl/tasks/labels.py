@@ -19,7 +19,8 @@ def label_files(options: Task, count: int, own: Sequence[str] | None = None) -> 
         if len(labels) != count:
             where = os.fspath(options.labels) if isinstance(options.labels, str | os.PathLike) else "the list"
             classes = f"{count} class{'es' * (count != 1)}"
-            raise ConversionError(f"{where} has {counted(len(labels), 'label')}, but the model has {classes}")
+            form = "" if where == "the list" else ". Give each on a line of its own, with no header."
+            raise ConversionError(f"{where} has {counted(len(labels), 'label')}, but the model has {classes}{form}")
     elif own is not None and len(own) == count:
         labels = [" ".join(str(label).split()) or str(number) for number, label in enumerate(own)]
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 import warnings
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torch2tfl.errors import ConversionError, require
-from torch2tfl.tasks.samples import Sample
+from torch2tfl.errors import ConversionError, one_line, require
+from torch2tfl.tasks.samples import Sample, regular_file
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -24,35 +25,39 @@ _UPRIGHT = dict(enumerate(_TURNS, 2))  # by EXIF orientation
 
 def read_picture(sample: Sample) -> Picture:
     """Upright and in RGB, with white behind what is transparent."""
-    require("PIL", "pictures need Pillow", "pillow")
+    require("PIL", "pictures need Pillow", "'torch2tfl[pictures]'")
     from PIL import Image
 
-    content = sample.content
-    if isinstance(content, Image.Image):
-        return _plain(content)
-    if not isinstance(content, Path):
-        return _plain(Image.fromarray(_as_pixels(content, sample.name)))
-    too_large = f"{sample.name} is past the limit of {MOST_PIXELS // 10**6} megapixels"
-    if not content.is_file():
-        raise ConversionError(f"cannot read {sample.name}: {'it is not a' if content.exists() else 'no such'} file")
+    content, name = sample.content, one_line(sample.name)
+    too_large = f"{name} is past the limit of {MOST_PIXELS // 10**6} megapixels"
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.ExitStack() as stack:
             warnings.simplefilter("ignore")  # of its size, which is checked here, and of odd EXIF data
-            with Image.open(content, formats=FORMATS) as picture:
-                if picture.width * picture.height > MOST_PIXELS:
-                    raise ConversionError(f"{too_large}: it is {picture.width} by {picture.height}")
-                return _plain(picture)
+            if isinstance(content, Path):
+                picture: Picture = stack.enter_context(Image.open(regular_file(content), formats=FORMATS))
+            else:  # a caller's image may not have been decoded yet either
+                picture = content if isinstance(content, Image.Image) else Image.fromarray(_as_pixels(content, name))
+            if picture.width * picture.height > MOST_PIXELS:
+                raise ConversionError(f"{too_large}: it is {picture.width} by {picture.height}")
+            if not all(picture.size):
+                raise ConversionError(f"{name} has no pixels")
+            return _plain(picture)
     except Image.DecompressionBombError:
         raise ConversionError(too_large) from None
     except Image.UnidentifiedImageError:
-        raise ConversionError(f"{sample.name} is broken, or is none of {', '.join(FORMATS)}") from None
+        raise ConversionError(f"{name} is broken, or is none of {', '.join(FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:
-        raise ConversionError(f"cannot read {sample.name}: {getattr(error, 'strerror', None) or error}") from error
+        raise ConversionError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def are_pixels(content: Any) -> bool:
+    """Whether it is an array of a grey, RGB or RGBA picture."""
+    is_bytes = isinstance(content, np.ndarray) and content.dtype == np.uint8
+    return is_bytes and content.ndim in (2, 3) and content.shape[2:] in ((), (3,), (4,))
 
 
 def _as_pixels(content: Any, name: str) -> np.ndarray:
-    is_pixels = isinstance(content, np.ndarray) and content.dtype == np.uint8 and content.size
-    if not (is_pixels and content.ndim in (2, 3) and content.shape[2:] in ((), (3,), (4,))):
+    if not are_pixels(content):
         raise ConversionError(f"{name} must be a path, a Pillow image, or a uint8 array of [height, width, 3]")
     return content
 

@@ -5,38 +5,39 @@ from pathlib import Path
 
 import numpy as np
 
-from torch2tfl.errors import ConversionError, require
-from torch2tfl.tasks.samples import Sample
+from torch2tfl.errors import ConversionError, one_line, require
+from torch2tfl.tasks.samples import Sample, regular_file
 
 LIMIT_SECONDS = 2 * 60 * 60
 LIMIT_VALUES = 2**30  # in all channels, at the recording's own rate
+FORMATS = "WAV, FLAC, Ogg, Opus, MP3, AIFF, AU, CAF"
 BLOCK_VALUES = 2**18
 END_MARK = 1e-12  # far below any recording's smallest step
 
 
 def read_recording(sample: Sample, rate: int) -> np.ndarray:
     """float32 samples from -1 to 1. An array is taken to have the rate already."""
-    content = sample.content
+    content, name = sample.content, one_line(sample.name)
     if isinstance(content, Path):
         samples = _decoded(content, rate)
     elif isinstance(content, np.ndarray) and content.ndim == 1 and content.dtype.kind == "f":
         samples = content.astype(np.float32)
     else:
-        raise ConversionError(f"{sample.name} must be a path, or a float array of mono samples at {rate} Hz")
+        raise ConversionError(f"{name} must be a path, or a float array of mono samples at {rate} Hz")
     if not samples.size:
-        raise ConversionError(f"{sample.name} has no samples")
+        raise ConversionError(f"{name} has no samples")
     if not np.isfinite(samples).all():
-        raise ConversionError(f"{sample.name} has samples that are not finite")
+        raise ConversionError(f"{name} has samples that are not finite")
     return samples
 
 
 def _decoded(path: Path, rate: int) -> np.ndarray:
     """A block at a time, so only the result must fit in memory."""
-    needs = "reading recordings needs"
-    soundfile, soxr = require("soundfile", f"{needs} soundfile"), require("soxr", f"{needs} soxr")
+    needs = "recordings need soundfile and soxr", "'torch2tfl[audio]'"
+    soundfile, soxr, name = require("soundfile", *needs), require("soxr", *needs), one_line(str(path))
     try:
-        with path.open("rb") as stream, soundfile.SoundFile(stream) as sound:
-            _check_size(path, sound.frames, sound.samplerate, sound.channels)
+        with regular_file(path).open("rb") as stream, soundfile.SoundFile(stream) as sound:
+            _check_size(name, sound.frames, sound.samplerate, sound.channels)
             # soundfile would seek after every read, and MP3's decoder loses some samples to each seek.
             sound.seekable = lambda: False
             resampler, pieces = soxr.ResampleStream(sound.samplerate, rate, 1), []
@@ -47,21 +48,21 @@ def _decoded(path: Path, rate: int) -> np.ndarray:
                 pieces.append(mono if sound.samplerate == rate else resampler.resample_chunk(mono))
             pieces.append(resampler.resample_chunk(np.zeros(0, np.float32), last=True))
     except soundfile.LibsndfileError as error:
-        reason = error.error_string.rstrip(".")
-        raise ConversionError(f"cannot read the recording {path}: {reason}. Use WAV, FLAC, Ogg or MP3.") from error
+        reason = error.error_string.removeprefix("Error : ").rstrip(".")
+        raise ConversionError(f"{name} is broken, or is none of {FORMATS}: {reason}") from error
     except OSError as error:
-        raise ConversionError(f"cannot read the recording {path}: {error.strerror}") from error
+        raise ConversionError(f"cannot read {name}: {error.strerror}") from error
     return np.concatenate(pieces)
 
 
-def _check_size(path: Path, frames: int, rate: int, channels: int) -> None:
+def _check_size(name: str, frames: int, rate: int, channels: int) -> None:
     if frames > LIMIT_SECONDS * rate:
         length, limit = f"{frames / rate / 3600:,.1f} hours", f"{LIMIT_SECONDS // 3600}"
     elif frames * channels > LIMIT_VALUES:
         length, limit = f"{frames * channels:,} samples", f"{LIMIT_VALUES:,}"
     else:
         return
-    raise ConversionError(f"the recording {path} has {length}, past the limit of {limit}. Split it.")
+    raise ConversionError(f"the recording {name} has {length}, past the limit of {limit}. Split it.")
 
 
 def window_starts(length: int, window: int, overlap: int = 0) -> list[int]:

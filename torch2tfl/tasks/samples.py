@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch2tfl.errors import ConversionError, counted
+from torch2tfl.errors import ConversionError, counted, one_line
 from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE, Interface
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ PICTURES = Medium(
 )
 RECORDINGS = Medium("recording", (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf"))
 TEXT = Medium("text")
+MEDIA = {suffix: medium for medium in (PICTURES, RECORDINGS) for suffix in medium.suffixes} | {".txt": TEXT}
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,10 @@ class Sample:
 
 def samples_in(path: Path, medium: Medium) -> tuple[list[Sample], list[str]]:
     """Those of a file, or of a folder and its subfolders, in the order of their names; and a notice of other files."""
-    files, others = [path], []
-    if path.is_dir():
-        found = sorted(Path(folder, name) for folder, _, names in _walk(path) for name in names)
-        suffixes = medium.suffixes or (".txt",)
-        files = [one for one in found if one.suffix.lower() in suffixes and not _is_hidden(one.relative_to(path))]
-        others = sorted(set(found) - set(files), key=lambda one: (_is_hidden(one.relative_to(path)), one))
+    files, others = files_in(path, medium) if path.is_dir() else ([path], [])
+    if files == [path] and (kind := MEDIA.get(path.suffix.lower(), medium)).noun != medium.noun:
+        given, wanted = ("a " * bool(one.suffixes) + one.noun for one in (kind, medium))
+        raise ConversionError(f"{one_line(str(path))} is {given}, but the task takes {wanted}")
     if medium.suffixes:
         samples = [Sample(str(file), file) for file in files]
     else:
@@ -54,7 +53,24 @@ def samples_in(path: Path, medium: Medium) -> tuple[list[Sample], list[str]]:
         kinds = f" ({', '.join(medium.suffixes)})" if medium.suffixes else ""
         raise ConversionError(f"{path} holds no {medium.noun}{kinds}")
     skipped = f"Skipped {counted(len(others), 'other file')} in {path}"
-    return samples, [f"{skipped}{', such as' if others[1:] else ':'} {one.relative_to(path)}" for one in others[:1]]
+    names = [one_line(str(one.relative_to(path))) for one in others[:1]]
+    return samples, [f"{skipped}{', such as' if others[1:] else ':'} {name}" for name in names]
+
+
+def files_in(folder: Path, medium: Medium) -> tuple[list[Path], list[Path]]:
+    """Those that hold samples, and the others, with the hidden ones last."""
+    found = sorted(Path(place, name) for place, _, names in _walk(folder) for name in names)
+    suffixes = medium.suffixes or (".txt",)
+    files = [one for one in found if one.suffix.lower() in suffixes and not _is_hidden(one.relative_to(folder))]
+    return files, sorted(set(found) - set(files), key=lambda one: (_is_hidden(one.relative_to(folder)), one))
+
+
+def regular_file(path: Path) -> Path:
+    """A decoder must be able to seek, and would wait for ever at a pipe that nothing writes to."""
+    if not os.path.isfile(path):
+        reason = "it is not a file" if os.path.exists(path) else "no such file"
+        raise ConversionError(f"cannot read {one_line(str(path))}: {reason}")
+    return path
 
 
 def _walk(top: Path) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -79,11 +95,11 @@ def lines_of(path: Path) -> list[tuple[int, str]]:
     try:
         lines = path.read_text("utf-8-sig").split("\n")
     except OSError as error:
-        raise ConversionError(f"cannot read {path}: {error.strerror or error}") from error
+        raise ConversionError(f"cannot read {one_line(str(path))}: {error.strerror or error}") from error
     except UnicodeDecodeError:
         lines = ["\0"]
     if any("\0" in line for line in lines):
-        raise ConversionError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        raise ConversionError(f"{one_line(str(path))} is not UTF-8 text. Save it as UTF-8.")
     return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 

@@ -21,7 +21,7 @@ def pieces_of(tokenizer: Any) -> Any:
 
 def rebuilt(own: Any) -> Tokenizer:
     """With the ids of its own vocabulary, which are not SentencePiece's. It is held against the original."""
-    library, name = require("tokenizers", "text needs tokenizers"), type(own).__name__
+    library, name = require("tokenizers", "text needs tokenizers", "'torch2tfl[text]'"), type(own).__name__
     from sentencepiece import sentencepiece_model_pb2
 
     if getattr(own, "separate_vocabs", False):

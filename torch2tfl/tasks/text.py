@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from torch2tfl.errors import ConversionError
+from torch2tfl.errors import ConversionError, one_line
 from torch2tfl.fileformat.standard_metadata import ModelMetadata, TensorMetadata
 from torch2tfl.ir.lazy import Tensor, torch
 from torch2tfl.options import Task
@@ -66,7 +66,7 @@ class TextTask(BaseTask):
         rows = found.ids, found.attention_mask, found.type_ids
         inputs = {name: np.array([row], np.int32) for name, row in zip(INPUTS, rows, strict=True)}
         if not inputs["mask"].any():
-            raise ConversionError(f"{sample.name} has no tokens")
+            raise ConversionError(f"{one_line(sample.name)} has no tokens")
         return Tokens(inputs, bool(found.overflowing) or max(map(len, parts)) > most)
 
     def prepare(self, decoded: Tokens) -> Arrays:

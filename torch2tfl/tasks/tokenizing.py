@@ -15,7 +15,7 @@ TOKENIZER_FILE, VOCABULARY_FILE = "tokenizer.json", "vocab.txt"
 
 
 def _parsed(text: str) -> Tokenizer:
-    return require("tokenizers", "text needs tokenizers").Tokenizer.from_str(text)
+    return require("tokenizers", "text needs tokenizers", "'torch2tfl[text]'").Tokenizer.from_str(text)
 
 
 def tokenizer_in(files: Mapping[str, bytes]) -> Tokenizer:
