@@ -187,3 +187,21 @@ def test_an_adapter_is_merged(saved, tuned, options, settings):
     if "pooler" in str(source.notices):  # random in both
         source.model.bert.pooler.load_state_dict(base.bert.pooler.state_dict())
     torch.testing.assert_close(source.model(**source.kwargs)[0], model(**source.kwargs)[0], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapters_own_tokenizer_outranks_its_bases():
+    import peft
+
+    from support import text_models
+
+    (base := text_models.model("BertForSequenceClassification")).save_pretrained("base")
+    (own := text_models.tokenizer()).save_pretrained("base")
+    config = peft.LoraConfig(init_lora_weights=False, task_type="SEQ_CLS")
+    (model := peft.get_peft_model(type(base).from_pretrained("base"), config).eval()).save_pretrained("adapter")
+    for _ in ("the base's", "its own"):
+        got = torch2tfl.convert("hf:adapter", task="auto", verify=False).run(text="the sequel")
+        want = text_models.answer(model, own, "the sequel").softmax(0).tolist()
+        assert text_models.scores(got) == pytest.approx(dict(zip("01", want, strict=True)), abs=1e-4)
+        own.add_tokens(["sequel"])
+        own.save_pretrained("adapter")

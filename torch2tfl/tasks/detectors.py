@@ -12,9 +12,10 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.tasks import torchvision_detectors, ultralytics
 from torch2tfl.tasks.base import Given
 from torch2tfl.tasks.labels import given_labels, label_files
+from torch2tfl.tasks.pretrained import library_of
 from torch2tfl.tasks.suppression import Candidates, Scored, best_class, every_class
 from torch2tfl.tasks.vision import ImageInput
-from torch2tfl.tasks.vision_libraries import Preprocessing, labels_of, library_of, transformers_head
+from torch2tfl.tasks.vision_libraries import Preprocessing, labels_of, transformers_head
 
 OVERLAP, YOLO_OVERLAP = 0.5, 0.7  # above which NMS drops a box: for a user's own detector, and as Ultralytics predicts
 _LEFT_OUT = {"segment": "masks", "pose": "keypoints", "obb": "angles: a box is the upright one round its object"}

@@ -9,9 +9,10 @@ from torch2tfl.fileformat.standard_metadata import ModelMetadata, TensorMetadata
 from torch2tfl.tasks.answers import Answer, ranked
 from torch2tfl.tasks.base import Arrays, Given, Measure, Wrapped
 from torch2tfl.tasks.labels import LABELS_FILE
+from torch2tfl.tasks.pretrained import library_of
 from torch2tfl.tasks.scores import Scores, same_classes
 from torch2tfl.tasks.vision import ImageInput, VisionTask
-from torch2tfl.tasks.vision_libraries import family_of, is_timm_embedder, labels_for, library_of, transformers_head
+from torch2tfl.tasks.vision_libraries import family_of, is_timm_embedder, labels_for, transformers_head
 
 
 @dataclass(frozen=True, kw_only=True)

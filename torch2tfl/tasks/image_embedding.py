@@ -12,8 +12,9 @@ from torch2tfl.fileformat.standard_metadata import ModelMetadata, TensorMetadata
 from torch2tfl.ir.lazy import Tensor, torch
 from torch2tfl.tasks.answers import Answer, cosine
 from torch2tfl.tasks.base import Arrays, Given, Measure, Wrapped
+from torch2tfl.tasks.pretrained import library_of
 from torch2tfl.tasks.vision import ImageInput, VisionTask
-from torch2tfl.tasks.vision_libraries import family_of, is_timm_embedder, library_of, transformers_head
+from torch2tfl.tasks.vision_libraries import family_of, is_timm_embedder, transformers_head
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torch2tfl.errors import ConversionError, as_refusal, require
+from torch2tfl.errors import ConversionError, as_refusal
+from torch2tfl.tasks.pretrained import file_in
 
 # Older releases have a flag for each mode, and join the results in this order.
 _FLAGS = {
@@ -123,21 +124,17 @@ def _weightless(kind: str) -> list[nn.Module]:
     return [Normalize()] if kind == "Normalize" else []
 
 
-def _find(name: str, file: str) -> str | None:
-    return require("transformers").utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-
-
 def _json(name: str, file: str) -> Any:
-    if not (path := _find(name, file)):
+    if not (path := file_in(name, file)):
         return {}
     with open(path, "rb") as stream:
         return json.load(stream)
 
 
 def _weights(name: str, folder: str) -> dict[str, Tensor]:
-    if path := _find(name, f"{folder}/model.safetensors"):
+    if path := file_in(name, f"{folder}/model.safetensors"):
         weights = safetensors.torch.load_file(path)
-    elif path := _find(name, f"{folder}/pytorch_model.bin"):
+    elif path := file_in(name, f"{folder}/pytorch_model.bin"):
         weights = torch.load(path, map_location="cpu", weights_only=True)
     else:
         raise ConversionError(f"{name} has no weights in {folder}")

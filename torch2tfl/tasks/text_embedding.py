@@ -92,7 +92,7 @@ def _is_sentence_transformer(model: Any) -> bool:
 def _recipe(given: Given) -> Recipe | None:
     from torch2tfl.tasks.sentence_pooling import read_recipe
 
-    return read_recipe(location) if (location := location_of(given)) else None
+    return read_recipe(location) if (location := location_of(given, "modules.json")) else None
 
 
 def _encoder(model: Any) -> Any:

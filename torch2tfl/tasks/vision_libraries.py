@@ -10,6 +10,7 @@ from torch2tfl.errors import ConversionError, as_refusal, require
 from torch2tfl.tasks.base import Given
 from torch2tfl.tasks.labels import label_files, transformers_labels
 from torch2tfl.tasks.pictures import RESAMPLING
+from torch2tfl.tasks.pretrained import PROCESSOR_FILES, library_of, location_of
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -23,16 +24,6 @@ class Preprocessing:
     crop: float | None = None
     resample: str = "bilinear"
     bgr: bool = False
-
-
-def library_of(model: Any) -> str:
-    """Empty for a model of one's own."""
-    if isinstance(getattr(model, "pretrained_cfg", None), dict):
-        return "timm"
-    if type(model).__module__ == f"{__package__}.ultralytics":
-        return "ultralytics"
-    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    return next((name for name in ("transformers", "torchvision") if name in packages), "")
 
 
 def family_of(model: Any) -> str:
@@ -135,7 +126,7 @@ def _timm_labels(model: Any) -> Sequence[str] | None:
 
 
 def _from_transformers(given: Given) -> Preprocessing | None:
-    if not (location := given.location or given.model.name_or_path):
+    if not (location := location_of(given, *PROCESSOR_FILES)):
         return None
     try:
         return _from_processor(_image_processor(location))

@@ -38,7 +38,7 @@ def load(name: str, model_args: dict[str, Any], pretrained: bool) -> Source:
     with as_refusal(f"cannot load hf:{name}"), _only_download_bars(transformers):
         options = {"dtype": torch.float32, "trust_remote_code": False, **model_args}
         if transformers.utils.find_adapter_config_file(name):
-            name, model, missing = _adapted(transformers, name, options)
+            model, missing = _adapted(transformers, name, options)
         else:
             # A float32 load in all but the copies. The loader's own threads would not be in the mode.
             with KeepingHalfWeights(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
@@ -48,7 +48,7 @@ def load(name: str, model_args: dict[str, Any], pretrained: bool) -> Source:
                 module.config.use_cache = False
         source = Source(
             model,
-            kwargs=_examples(transformers, name, model),
+            kwargs=_examples(transformers, model.name_or_path, model),
             axes=_AXES,
             location=name,
             untrained=missing if pretrained else (),
@@ -79,13 +79,13 @@ def _pretrained(transformers: ModuleType, name: str, options: dict[str, Any], ki
     return model, {*loaded["missing_keys"], *(key for key, *_ in loaded["mismatched_keys"])}
 
 
-def _adapted(transformers: ModuleType, name: str, options: dict[str, Any]) -> tuple[str, Any, set[str]]:
-    """The name of an adapter's base, the merged model, and the weights that neither has."""
+def _adapted(transformers: ModuleType, name: str, options: dict[str, Any]) -> tuple[Any, set[str]]:
+    """An adapter merged into its base, and the weights that neither has."""
     adapter = Adapter(name)
     base = adapter.base(options.pop("base", None))
     with as_refusal(f"cannot load {base}, the base of hf:{name}, which --model-arg base=NAME would replace"):
         model, missing = _pretrained(transformers, base, adapter.head_options() | options, adapter.model_class)
-    return base, adapter.merged_into(model), {key for key in missing if not adapter.holds(key)}
+    return adapter.merged_into(model), {key for key in missing if not adapter.holds(key)}
 
 
 def _examples(transformers: ModuleType, name: str, model: Any) -> dict[str, torch.Tensor]:
