@@ -7,7 +7,7 @@ import os
 import signal
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +73,12 @@ def counted(count: int, noun: str) -> str:
 def one_line(text: str) -> str:
     """Names come from users and their files, and must neither steer the terminal nor forge a line of a report."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def some(names: Sequence[str], shown: int = 8) -> str:
+    """The first few, and how many more there are."""
+    rest = len(names) - shown
+    return ", ".join(map(one_line, names[:shown])) + (f" and {rest} more" if rest > 0 else "")
 
 
 def listed(heading: str, problems: Iterable[Problem], every_place: bool = False) -> str:

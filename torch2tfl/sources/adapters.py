@@ -5,8 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from torch2tfl.errors import ConversionError, require
-from torch2tfl.sources.weights import some
+from torch2tfl.errors import ConversionError, require, some
 
 _CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",

@@ -11,7 +11,7 @@ from unittest import mock
 from torch import nn
 
 from torch2tfl.capture import is_signatures
-from torch2tfl.errors import WrongUsage
+from torch2tfl.errors import WrongUsage, some
 from torch2tfl.pytorch import plain_settings
 from torch2tfl.sources.arguments import HUBS, Arguments, parse_arguments
 from torch2tfl.sources.checksums import checking_loads
@@ -21,7 +21,7 @@ from torch2tfl.sources.randomness import RandomDraws, kept_generators, seed
 from torch2tfl.sources.saved import load_saved
 from torch2tfl.sources.source import Source
 from torch2tfl.sources.ultralytics import adopted
-from torch2tfl.sources.weights import load_weights, some
+from torch2tfl.sources.weights import load_weights
 from torch2tfl.tasks.ultralytics import is_yolo_object
 
 

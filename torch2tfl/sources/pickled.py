@@ -14,13 +14,12 @@ import torch
 from torch import nn
 
 from torch2tfl.capture import as_exportable
-from torch2tfl.errors import ConversionError, WrongUsage, as_refusal, one_line
+from torch2tfl.errors import ConversionError, WrongUsage, as_refusal, one_line, some
 from torch2tfl.pytorch import HALVES, inert_pickle, replace_tensors
 from torch2tfl.sources.checkpoints import is_plain_pickle
 from torch2tfl.sources.scripts import Scripts
 from torch2tfl.sources.source import Source
 from torch2tfl.sources.ultralytics import note_training
-from torch2tfl.sources.weights import some
 
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 

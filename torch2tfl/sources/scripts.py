@@ -15,8 +15,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from torch2tfl.errors import ConversionError, one_line, shown_path
-from torch2tfl.sources.weights import some
+from torch2tfl.errors import ConversionError, one_line, shown_path, some
 
 _FILLING = ("add", "add_argument", "append", "extend", "set_defaults", "update")
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag

@@ -1,7 +1,7 @@
 """--weights: the state dict in a checkpoint that fits the model, loaded strictly."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch2tfl.errors import ConversionError, WrongUsage, as_refusal, counted, one_line
+from torch2tfl.errors import ConversionError, WrongUsage, as_refusal, counted, one_line, some
 from torch2tfl.pytorch import HalfWeights
 from torch2tfl.sources.checkpoints import Entry, entries_of, read_checkpoint
 
-KEYS_SHOWN = 8
 USUAL_NAMES = ("state_dict", "model_state_dict", "model")
 
 
@@ -82,11 +81,6 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None) -> list[s
             f"the weights are those under {some([chosen.name or 'their own keys'])}, which leaves out {left}"
         )
     return notices
-
-
-def some(names: Sequence[str], shown: int = KEYS_SHOWN) -> str:
-    rest = len(names) - shown
-    return ", ".join(map(one_line, names[:shown])) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _candidates(wanted: Mapping[str, Any], entries: list[Entry]) -> list[_Candidate]:

@@ -5,6 +5,8 @@ from typing import TypedDict
 
 import numpy as np
 
+LIKELY = 0.25  # the least score of a box that must be found again, and that the report page shows
+
 
 class Class(TypedDict):
     label: str

@@ -7,22 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torch2tfl.fileformat.standard_metadata import ModelMetadata, TensorMetadata
-from torch2tfl.tasks.answers import Answer, ranked
+from torch2tfl.fileformat.standard_metadata import ModelMetadata
+from torch2tfl.tasks.answers import Answer
 from torch2tfl.tasks.audio import AudioInput, AudioTask
-from torch2tfl.tasks.base import Arrays, Call, Given, Measure, Wrapped
-from torch2tfl.tasks.labels import LABELS_FILE
+from torch2tfl.tasks.base import Call, Given, Wrapped
 from torch2tfl.tasks.pretrained import input_of
-from torch2tfl.tasks.scores import Scores, same_classes
+from torch2tfl.tasks.scores import Classifier, Scores
 from torch2tfl.tasks.vision_libraries import transformers_head
 
 SECONDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class AudioClassification(AudioTask):
+class AudioClassification(Classifier, AudioTask):
     name = "audio-classification"
-    measure = Measure("same top class", 0.7)
 
     @classmethod
     def recognises(cls, given: Given) -> bool:
@@ -36,19 +34,12 @@ class AudioClassification(AudioTask):
         notices = scores.notices + ["MediaPipe needs a window of a fixed size."] * bool(audio.dim)
         return audio.wrapped(cls(**audio.fields(scores.files)), lambda result, mask: scores.finish(result), notices)
 
-    def interpret(self, outputs: Arrays, decoded: np.ndarray) -> Answer:
-        return {"classes": ranked(outputs["probabilities"], self.labels)}
-
     def run(self, call: Call, decoded: np.ndarray, stream: Callable[[str], None] = lambda piece: None) -> Answer:
         windows = [call(self.prepare(decoded, start))["probabilities"] for start in self.starts(decoded)]
         return self.interpret({"probabilities": np.mean(windows, 0)}, decoded)
 
-    def compare(self, want: Answer, got: Answer) -> float:
-        return same_classes(want, got)
-
     def metadata(self) -> ModelMetadata:
-        output = TensorMetadata("probabilities", "One for each class.", labels=LABELS_FILE)
-        return ModelMetadata([self.input_metadata], [output])
+        return ModelMetadata([self.input_metadata], [self.output_metadata])
 
 
 TASK = AudioClassification

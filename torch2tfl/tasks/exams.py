@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch2tfl.fileformat.metadata import Interface
 from torch2tfl.results import ChangedSample
-from torch2tfl.tasks.answers import Answer, Box
+from torch2tfl.tasks.answers import LIKELY, Answer, Box
 from torch2tfl.tasks.base import BaseTask, Call
 from torch2tfl.tasks.drawing import drawn
 from torch2tfl.tasks.samples import PICTURES, Sample
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 THUMBNAIL = 280  # pixels along the longer side
 CLASSES_SHOWN, BOXES_SHOWN, NUMBERS_SHOWN = 3, 8, 5
-SHOWN_SCORE = 0.3  # of a box
 LONGEST_TEXT = 600
 
 
@@ -76,7 +75,7 @@ def _shown(
 def _likely(answer: Answer) -> Answer:
     if "boxes" not in answer:
         return answer
-    return answer | {"boxes": [box for box in answer["boxes"][:BOXES_SHOWN] if box["score"] >= SHOWN_SCORE]}
+    return answer | {"boxes": [box for box in answer["boxes"][:BOXES_SHOWN] if box["score"] >= LIKELY]}
 
 
 def _lines(answer: Answer) -> list[str]:

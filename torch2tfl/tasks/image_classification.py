@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-from torch2tfl.fileformat.standard_metadata import ModelMetadata, TensorMetadata
-from torch2tfl.tasks.answers import Answer, ranked
-from torch2tfl.tasks.base import Arrays, Given, Measure, Wrapped
-from torch2tfl.tasks.labels import LABELS_FILE
+from torch2tfl.fileformat.standard_metadata import ModelMetadata
+from torch2tfl.tasks.base import Given, Wrapped
 from torch2tfl.tasks.pretrained import library_of
-from torch2tfl.tasks.scores import Scores, same_classes
+from torch2tfl.tasks.scores import Classifier, Scores
 from torch2tfl.tasks.vision import ImageInput, VisionTask
 from torch2tfl.tasks.vision_libraries import family_of, is_timm_embedder, labels_for, transformers_head
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageClassification(VisionTask):
+class ImageClassification(Classifier, VisionTask):
     name = "image-classification"
-    measure = Measure("same top class", 0.7)
 
     @classmethod
     def recognises(cls, given: Given) -> bool:
@@ -37,15 +33,8 @@ class ImageClassification(VisionTask):
         scores = Scores(given, image.tried, labels_for)
         return image.wrapped(cls(files=scores.files, **image.fields()), scores.finish, scores.notices)
 
-    def interpret(self, outputs: Arrays, decoded: Any) -> Answer:
-        return {"classes": ranked(outputs["probabilities"], self.labels)}
-
-    def compare(self, want: Answer, got: Answer) -> float:
-        return same_classes(want, got)
-
     def metadata(self) -> ModelMetadata:
-        output = TensorMetadata("probabilities", "One for each class.", labels=LABELS_FILE)
-        return ModelMetadata([self.input_metadata], [output])
+        return ModelMetadata([self.input_metadata], [self.output_metadata])
 
 
 TASK = ImageClassification

@@ -10,7 +10,7 @@ import numpy as np
 
 from torch2tfl.fileformat.standard_metadata import Boxes, ModelMetadata, TensorMetadata
 from torch2tfl.ir.lazy import Tensor
-from torch2tfl.tasks.answers import Answer, Box
+from torch2tfl.tasks.answers import LIKELY, Answer, Box
 from torch2tfl.tasks.base import Arrays, Given, Measure, Wrapped
 from torch2tfl.tasks.labels import LABELS_FILE
 from torch2tfl.tasks.pictures import letterbox, letterboxed
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from torch2tfl.tasks.pictures import Picture
 
 ROWS, MICRO_ROWS = 100, 20  # TFLite Micro takes about 25 operators for each
-LIKELY = 0.25  # the least score of a box that must be found again
 LEAST_OVERLAP = 0.5  # of a box with the one that it is taken for
 SLACK = 0.5  # a box is found again if it keeps this share of its score
 

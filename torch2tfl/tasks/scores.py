@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from torch2tfl.errors import ConversionError
+from torch2tfl.fileformat.standard_metadata import TensorMetadata
 from torch2tfl.ir.lazy import Tensor, torch
-from torch2tfl.tasks.answers import Answer, same_top_class
-from torch2tfl.tasks.base import Given
-from torch2tfl.tasks.labels import given_labels, label_files, transformers_labels
+from torch2tfl.tasks.answers import Answer, ranked, same_top_class
+from torch2tfl.tasks.base import Arrays, BaseTask, Given, Measure
+from torch2tfl.tasks.labels import LABELS_FILE, given_labels, label_files, transformers_labels
 
 SCORE_SLACK = 0.1
 
@@ -49,6 +50,19 @@ class Scores:
         x = main_output(result, "logits").reshape(1, -1).float()
         x = x if self.is_final else x.softmax(-1) if self.is_exclusive else x.sigmoid()
         return {"probabilities": torch.cat([1 - x, x], -1) if self.is_binary else x}
+
+
+class Classifier(BaseTask):
+    """What the classifiers of every medium share: the one output that `Scores.finish` makes."""
+
+    measure = Measure("same top class", 0.7)
+    output_metadata = TensorMetadata("probabilities", "One for each class.", labels=LABELS_FILE)
+
+    def interpret(self, outputs: Arrays, decoded: Any) -> Answer:
+        return {"classes": ranked(outputs["probabilities"], self.labels)}
+
+    def compare(self, want: Answer, got: Answer) -> float:
+        return same_classes(want, got)
 
 
 def same_classes(want: Answer, got: Answer) -> float:

@@ -6,21 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch2tfl.errors import ConversionError
-from torch2tfl.fileformat.standard_metadata import ModelMetadata, TensorMetadata
+from torch2tfl.fileformat.standard_metadata import ModelMetadata
 from torch2tfl.ir.lazy import Tensor
-from torch2tfl.tasks.answers import Answer, ranked
-from torch2tfl.tasks.base import Arrays, Given, Measure, Wrapped
-from torch2tfl.tasks.labels import LABELS_FILE
+from torch2tfl.tasks.base import Given, Wrapped
 from torch2tfl.tasks.pretrained import input_of
-from torch2tfl.tasks.scores import Scores, same_classes
+from torch2tfl.tasks.scores import Classifier, Scores
 from torch2tfl.tasks.text import TextInput, TextTask
 from torch2tfl.tasks.vision_libraries import transformers_head
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextClassification(TextTask):
+class TextClassification(Classifier, TextTask):
     name = "text-classification"
-    measure = Measure("same top class", 0.7)
     settings = ("labels", "processor")
     takes_pairs = True
 
@@ -45,14 +42,8 @@ class TextClassification(TextTask):
 
         return text.wrapped(cls(**text.fields(scores.files)), wrapper(given, forward), scores.notices)
 
-    def interpret(self, outputs: Arrays, decoded: Any) -> Answer:
-        return {"classes": ranked(outputs["probabilities"], self.labels)}
-
-    def compare(self, want: Answer, got: Answer) -> float:
-        return same_classes(want, got)
-
     def metadata(self) -> ModelMetadata:
-        return self.described(TensorMetadata("probabilities", "One for each class.", labels=LABELS_FILE))
+        return self.described(self.output_metadata)
 
 
 TASK = TextClassification

@@ -11,12 +11,11 @@ from unittest import mock
 import numpy as np
 import torch
 
-from torch2tfl.errors import as_refusal, require
+from torch2tfl.errors import as_refusal, require, some
 from torch2tfl.pytorch import KeepingHalfWeights
 from torch2tfl.sources.adapters import Adapter
 from torch2tfl.sources.randomness import seed
 from torch2tfl.sources.source import Source
-from torch2tfl.sources.weights import some
 
 TOKENS = 128
 IMAGE_SIZE = 224
