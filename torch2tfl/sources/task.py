@@ -81,7 +81,7 @@ def calibration_of(task: BaseTask, data: Any) -> tuple[Any, list[str]]:
     if isinstance(data, Iterator):
         first = list(itertools.islice(data, 1))
         data = itertools.chain(first, data)
-    elif isinstance(data, Collection) and not isinstance(data, Mapping) and getattr(data, "ndim", 1):
+    elif isinstance(data, Collection) and not isinstance(data, Mapping) and getattr(data, "ndim", None) != 0:
         first = list(itertools.islice(data, 1))
     return (TaskSamples.of(task, data) if first and _is_sample(first[0], task) else data), []
 
