@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import peft
 import pytest
 import soundfile
 import torch
@@ -184,6 +185,19 @@ def test_calibration_reaches_both_signatures(mode):
     file = converted(model, quantize=mode, calibration=TEXTS * 2)
     report = torch2tfl.verify(model, file, calibration=TEXTS)
     assert report and report.real_inputs == 3 and report.generation.kl_divergence < 0.02
+
+
+def test_a_quantized_file_is_told_from_other_weights():
+    file, other = converted(text_model("Bart", init_std=0.1), quantize="dynamic-int8"), text_model("Bart", init_std=0.1)
+    torch.nn.init.normal_(other.model.decoder.layers[1].fc2.weight, std=0.5)
+    assert not torch2tfl.verify(other, file)
+
+
+def test_an_adapter_is_merged():
+    plain = rewritten(text_model("T5"), TEXTS[0], 16)
+    config = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", init_lora_weights=False, lora_alpha=64)
+    model = peft.get_peft_model(text_model("T5"), config).eval()
+    assert converted(model).run(text=TEXTS[0])["text"] == rewritten(model, TEXTS[0], 16) != plain
 
 
 def test_settings_that_run_leaves_out_get_a_notice():

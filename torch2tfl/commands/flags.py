@@ -114,7 +114,8 @@ language_options = _options(
         "--context",
         type=click.IntRange(2, 2**20),
         metavar="TOKENS",
-        help=f"Convert a causal language model, with a cache of this length.  [default: {records.CONTEXT}]",
+        help=f"Convert a causal language model, with a cache of this length.  [default: {records.CONTEXT}]  "
+        "With the task of an encoder-decoder, the most tokens that it writes.",
     ),
     option(
         "--prefill",

@@ -20,6 +20,7 @@ from transformers import cache_utils
 
 from torch2tfl.capture import Captured, capture
 from torch2tfl.errors import ConversionError, as_refusal
+from torch2tfl.generation.adapters import merged, without_peft_wrapper
 from torch2tfl.generation.caches import TOKENS, Layer
 from torch2tfl.generation.encoder_decoder_verification import verify_decoding
 from torch2tfl.generation.generator import Generator
@@ -55,6 +56,7 @@ class EncoderDecoder(Generator):
 
     def __init__(self, model: Any, front: Front, context: int | None, prose: Sequence[int]) -> None:
         """`prose` are the tokens of some ordinary text, for verification to decode."""
+        model = merged(without_peft_wrapper(model))
         self.name, self.model, self.front, self.prose = type(model).__name__, model, front, prose
         if transformers.__version__.startswith("4."):  # whose masks and caches cannot be exported
             raise ConversionError(f"{self.name} cannot be converted to generate text with transformers 4. Upgrade it.")

@@ -35,6 +35,10 @@ def verify_decoding(
     if missing := {ENCODE, DECODE} - file.signatures.keys():
         raise ConversionError(f"the file has no signature {min(missing)}. It has: {', '.join(file.signatures)}")
     marks, search = snr.marks_for(*file.quantized_types, settings), source.search
+    if marks and settings.min_snr is None and marks.least < marks.sound:
+        # Nearly all logits are of tokens that are never chosen: whisper-tiny in 4 bits has 5 dB, and writes good text.
+        # So the ratio only tells other weights, and the distributions tell ruin.
+        marks = replace(marks, least=min(marks.least, snr.LEAST_SNR_OF_VARIATION))
     samples = real or source.front.samples[: 1 + settings.trials]
     pairs, lengths, notices = [], [], set()
     for number, sample in enumerate(samples):
