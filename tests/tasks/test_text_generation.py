@@ -48,6 +48,8 @@ def test_both_kinds_of_file_answer_as_transformers_does(chatty, name):
     for text in ("what is the time?", "hello"):
         assert loaded.run(text=text, max_tokens=10) == {"text": answer_of(model, text), "finished": False}
     assert bytes(loaded) == bytes(converted) and torch2tfl.verify(model, name)
+    result = CliRunner().invoke(main, ["run", name, "--text", "hello", "--max-tokens", "10"], catch_exceptions=False)
+    assert result.stdout == answer_of(model, "hello") + "\n"
 
 
 def test_a_bundle_holds_its_tokenizer_once(chatty, folder):  # noqa: F811

@@ -46,7 +46,8 @@ class ModelFile:
     def in_place(path: Path) -> "ModelFile":
         """For a command that only runs it in a worker, and is soon over. The file is never removed."""
         file = ModelFile(path)
-        file.signatures  # noqa: B018 - a damaged file is refused now
+        file.signatures  # noqa: B018 - a damaged file is refused now, by the name that the user gave
+        file.path = path.absolute()  # a worker has another working folder
         return file
 
     def new_session(self) -> Session:
