@@ -43,6 +43,11 @@ def heard(model, extractor, samples, length=None):
     return written(model, extractor(samples, sampling_rate=16000, return_tensors="pt"), length)
 
 
+def readers_of_the_cache(file):
+    decode = read_file(file_of(file).path).subgraphs[0]
+    return {one.name for one in decode.operators for x in one.inputs if x and x.name.startswith("cross_")}
+
+
 def documented_loop():
     namespace = {}
     exec(re.search(r"```python\n(.*?)```", DOC.read_text("utf-8"), re.DOTALL)[1], namespace)
@@ -156,9 +161,7 @@ def test_moonshine_takes_any_length_and_a_step_does_not_copy_its_cache(tmp_path)
     file = torch2tfl.convert(saved(tmp_path, model, extractor), task=Task("auto", context=12))
     for seconds in (0.25, 1.3):
         assert file.run(sound(seconds))["text"] == heard(model, extractor, sound(seconds), 12) != ""
-    decode = read_file(file_of(file).path).subgraphs[0]
-    readers = {one.name for one in decode.operators for x in one.inputs if x and x.name.startswith("cross_")}
-    assert readers == {"MUL"}
+    assert readers_of_the_cache(file) == {"MUL"}
 
 
 @pytest.mark.parametrize("decoder", ["TrOCR", "GPT2"])
@@ -168,6 +171,7 @@ def test_pictures_are_read_as_generate_does(decoder, tmp_path):
     file = torch2tfl.convert(source, task=Task("auto", context=12))
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 32, 3), np.uint8))
     assert file.run(picture)["text"] == written(model, processor(picture, return_tensors="pt"), 12) != ""
+    assert readers_of_the_cache(file) == {"MUL"}
     assert torch2tfl.verify(source, file)
 
 

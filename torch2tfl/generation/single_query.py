@@ -44,9 +44,13 @@ def _is_row(x: Tensor, y: Tensor) -> bool:
 
 
 def _product(row: Tensor, matrix: Tensor) -> Tensor:
+    """On four axes, as the cache has: that undoes a model's merging of batch and heads, which would be a copy."""
+    front = (None,) * (4 - matrix.ndim)
     if is_one(matrix.stride(-2)):  # keys, which the model has transposed
-        return (matrix.mT * row).sum(-1).unsqueeze(-2)
-    return (matrix * row.mT).sum(-2, keepdim=True)
+        result = (matrix.mT[front] * row[front]).sum(-1).unsqueeze(-2)
+    else:
+        result = (matrix[front] * row.mT[front]).sum(-2, keepdim=True)
+    return result[(0,) * len(front)]
 
 
 def _attention(

@@ -22,11 +22,10 @@ def pieces_of(tokenizer: Any) -> Any:
 def rebuilt(own: Any) -> Tokenizer:
     """With the ids of its own vocabulary, which are not SentencePiece's. It is held against the original."""
     library, name = require("tokenizers", "text needs tokenizers", "'torch2tfl[text]'"), type(own).__name__
-    from sentencepiece import sentencepiece_model_pb2
-
+    schema = require("sentencepiece.sentencepiece_model_pb2", f"{name} needs sentencepiece", "sentencepiece")
     if getattr(own, "separate_vocabs", False):
         raise ConversionError(f"{name} has a vocabulary for each language, and a file stores only one")
-    proto = sentencepiece_model_pb2.ModelProto.FromString(pieces_of(own).serialized_model_proto())
+    proto = schema.ModelProto.FromString(pieces_of(own).serialized_model_proto())
     scores = {one.piece: one.score for one in proto.pieces if one.type in (one.NORMAL, one.USER_DEFINED)}
     framed = own.build_inputs_with_special_tokens([-1])
     names = {at: own.convert_ids_to_tokens(at) for at in (*framed, *own.all_special_ids) if at >= 0}
