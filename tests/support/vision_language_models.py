@@ -18,17 +18,17 @@ TEMPLATE = (
 )
 _TEXT = SIZES | {"vocab_size": len(PIECES) + len(ADDED), "model_type": "llama"}
 _VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-_VISION |= {"image_size": SIDE, "patch_size": 8, "initializer_range": 0.15}
+_VISION |= {"initializer_range": 0.15}
 _NORMALISED = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 
 
-def seer(kind="idefics3", seed=0):
+def seer(kind="idefics3", seed=0, side=SIDE):
     """A model and its processor. It never writes a special token, so its answers are long."""
     text, changes = tokenizer(None), {}
     text.add_special_tokens({"additional_special_tokens": ADDED})
     square = {"size": {"shortest_edge": SIDE}, "crop_size": {"height": SIDE, "width": SIDE}, **_NORMALISED}
     if kind in ("idefics3", "smolvlm"):
-        sizes = {"size": {"longest_edge": SIDE}, "max_image_size": {"longest_edge": SIDE}}
+        sizes = {"size": {"longest_edge": side}, "max_image_size": {"longest_edge": side}}
         pictures, changes = transformers.Idefics3ImageProcessor(**sizes, **_NORMALISED), {"scale_factor": 2}
         processor = transformers.Idefics3Processor(pictures, text, image_seq_len=4, chat_template=TEMPLATE)
     elif kind == "gemma3":
@@ -43,7 +43,11 @@ def seer(kind="idefics3", seed=0):
         options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
         builder, changes = transformers.LlavaNextProcessor if grid else transformers.LlavaProcessor, grid
         processor = builder(pictures, text, chat_template=TEMPLATE.replace("<image>", "<image>\n"), **options)
-    parts = {"text_config": dict(_TEXT), "vision_config": dict(_VISION), "pad_token_id": 0}
+    parts = {
+        "text_config": dict(_TEXT),
+        "vision_config": _VISION | {"image_size": side, "patch_size": side // 4},
+        "pad_token_id": 0,
+    }
     config = transformers.AutoConfig.for_model(kind, **parts | changes, image_token_id=IMAGE_TOKEN)
     torch.manual_seed(seed)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()

@@ -17,9 +17,12 @@ from support.vision_language_models import answer_of, picture, seer
 from torch2tfl import ConversionError, Task
 from torch2tfl.cli import main
 from torch2tfl.fileformat import associated_files
+from torch2tfl.fileformat.reader import read_file
 from torch2tfl.generation import chat_of
 from torch2tfl.generation.chat_template import PICTURE
+from torch2tfl.generation.embedding import PARTS, part_of
 from torch2tfl.generation.vision_language_model import VisionLanguageModel
+from torch2tfl.model import file_of
 
 QUESTION = "what is it?"
 WITHOUT_TORCH = """
@@ -123,12 +126,21 @@ def test_other_architectures(kind):
     )
 
 
-def test_every_part_is_quantized(eyes):
+def test_a_large_picture_has_features_of_a_fixed_size():
+    """LiteRT-LM needs that. The model looks for padding among more pixels than a constant may have."""
+    model, processor = seer("smolvlm", side=512)
+    with pytest.warns(UserWarning, match="tiles"):
+        torch2tfl.convert(model, task=task_for(processor)).save("m.tflite")
+    encoder = part_of(file_of("m.tflite"), "vision_encoder")
+    assert encoder.signatures["vision_encoder"].entry.outputs[0].shape == (1, 4, 64)
+    assert "WHERE" not in {one.name for one in read_file(encoder.path).subgraphs[0].operators}
+
+
+def test_every_part_is_quantized():
     model, processor = seer("llava")
     torch2tfl.convert(model, task=task_for(processor), quantize="dynamic-int8").save("m.tflite")
-    for name, data in associated_files.read(Path("m.tflite"), ["embedder.tflite", "vision_encoder.tflite"]).items():
-        Path(name).write_bytes(data)
-        assert torch2tfl.model.file_of(name).quantized_types[0] == {"int8"}
+    file = file_of("m.tflite")
+    assert [one.quantized_types[0] for one in (file, *(part_of(file, key) for key in PARTS))] == [{"int8"}] * 3
 
 
 def test_the_template_puts_pictures_where_the_processor_does():

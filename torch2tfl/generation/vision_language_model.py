@@ -63,15 +63,14 @@ class VisionLanguageModel(LanguageModel):
             )
 
     def programs(self, static: bool) -> dict[str, ExportedProgram]:
-        self._question  # noqa: B018 - an unfit model is refused before the long work
-        model = merged(self.model)
+        shape, model = self._question.features.shape, merged(self.model)
 
         def embed(_: Any, token_ids: Tensor) -> dict[str, Tensor]:
             return {"embeddings": model.get_input_embeddings()(token_ids).float()}
 
         def encode(_: Any, images: Tensor) -> dict[str, Tensor]:
-            with _NoPaddingPictures(self._inputs["pixel_values"].numel()):
-                return {"features": self._features(model, images).float()}
+            with _NoPaddingPictures((3, *self.size)):
+                return {"features": self._features(model, images).float().reshape(1, *shape)}
 
         parts = {EMBEDDER: (embed, torch.zeros(1, 1, dtype=torch.int32)), VISION_ENCODER: (encode, self._pixels)}
         found = {}
@@ -127,14 +126,15 @@ class VisionLanguageModel(LanguageModel):
 class _NoPaddingPictures(TorchFunctionMode):
     """A model that takes batches of pictures drops those that are all zeros, so its sizes would vary with pixels."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self._count = count
+        self._shape = shape
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_equality = func in (Tensor.__eq__, Tensor.eq, torch.eq) and isinstance(args[-1], int | float)
-        if is_equality and args[0].is_floating_point() and args[0].numel() == self._count and args[-1] == 0:
-            return torch.zeros(args[0].shape, dtype=torch.bool)
+        if is_equality and args[-1] == 0 and args[0].is_floating_point() and args[0].shape[-3:] == self._shape:
+            # One answer for each picture, as a constant of all its pixels would be too large to be worked out.
+            return torch.zeros(*args[0].shape[:-3], 1, 1, 1, dtype=torch.bool)
         return func(*args, **kwargs or {})
 
 
