@@ -129,3 +129,13 @@ def test_a_model_with_two_towers_is_asked_about():
     model = torch2tfl.convert(module, (), example, task=torch2tfl.Task("image-embedding", processor=processor))
     want = module.eval().get_image_features(**processor(PHOTOGRAPH, return_tensors="pt")).pooler_output[0]
     assert_near(model.run(PHOTOGRAPH)["embedding"], want)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_damaged_image_processor_is_not_passed_over(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, **sizes)).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"image_mean": [0.5,')
+    with pytest.raises(torch2tfl.ConversionError, match="cannot load the image processor"):
+        torch2tfl.convert(f"hf:{tmp_path}", task="auto")
+    assert torch2tfl.check(f"hf:{tmp_path}", task=torch2tfl.Task("auto", mean=0.5, std=0.5))

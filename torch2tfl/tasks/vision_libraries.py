@@ -1,5 +1,6 @@
 """What timm, torchvision and transformers say of a vision model: how its pictures are prepared, and its labels."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from torch2tfl.errors import ConversionError, as_refusal, require
 from torch2tfl.tasks.base import Given
 from torch2tfl.tasks.labels import label_files, transformers_labels
 from torch2tfl.tasks.pictures import RESAMPLING
-from torch2tfl.tasks.pretrained import PROCESSOR_FILES, library_of, location_of
+from torch2tfl.tasks.pretrained import PROCESSOR_FILES, file_in, library_of, location_of
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -126,11 +127,16 @@ def _timm_labels(model: Any) -> Sequence[str] | None:
 
 
 def _from_transformers(given: Given) -> Preprocessing | None:
+    """A processor that is there but does not load is an error, unless the user says how to normalise."""
     if not (location := location_of(given, *PROCESSOR_FILES)):
         return None
     try:
         return _from_processor(_image_processor(location))
-    except (OSError, ValueError):
+    except (OSError, ValueError, ImportError) as error:
+        with contextlib.suppress(OSError):  # a model in memory may name a folder that is gone
+            if not (given.options.mean or given.options.std) and any(file_in(location, x) for x in PROCESSOR_FILES):
+                way = "Give another as --processor NAME, or --mean and --std."
+                raise ConversionError(f"cannot load the image processor of {location}: {error}\n{way}") from error
         return None
 
 
