@@ -121,3 +121,12 @@ def test_refusals():
     model.overrides["nms"] = False
     with pytest.raises(ConversionError, match="no NMS-free head"):
         torch2tfl.convert(model)
+
+
+@pytest.mark.parametrize(
+    ("config", "task", "message"),
+    [("yolov8n-seg", "image-segmentation", "finds objects"), ("yolov8n-cls", "image-embedding", "no embedding")],
+)
+def test_a_task_that_its_outputs_only_resemble_is_refused(config, task, message):
+    with pytest.raises(ConversionError, match=message):
+        torch2tfl.convert(YOLO(f"{config}.yaml"), task=task)

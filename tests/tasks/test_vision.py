@@ -204,6 +204,7 @@ def test_a_program_and_a_script():
         (lambda: converted(classifier(), labels=LABELS[:2]), "2 labels, but the model has 3 classes"),
         (lambda: converted(segmenter()), r"gives \[1, 3, 16, 24\]"),
         (lambda: converted(classifier(), "image-segmentation"), r"gives \[1, 3\]"),
+        (lambda: converted(segmenter(nn.Flatten(2)), "image-segmentation"), "proportions of its picture"),
         (lambda: converted(classifier(), "image-embedding"), "labels has no effect"),
         (lambda: converted(classifier(), "auto"), "Name its task"),
         (lambda: converted(classifier(), "sorting"), "is not a task"),

@@ -35,6 +35,8 @@ class ImageEmbedding(VisionTask):
 
     @classmethod
     def wrap(cls, given: Given) -> Wrapped:
+        if library_of(given.model) == "ultralytics":
+            raise ConversionError("an Ultralytics model gives classes or boxes, and no embedding. Use --task auto.")
         headless = replace(given, model=_without_head(given.model)) if family_of(given.model) else given
         image = ImageInput(headless, entry=_features_of)
         # Some checkpoints, such as DINO's, were trained without the pooling layer that their class has.

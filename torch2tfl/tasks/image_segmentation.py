@@ -35,14 +35,24 @@ class ImageSegmentation(VisionTask):
 
     @classmethod
     def wrap(cls, given: Given) -> Wrapped:
+        from torch2tfl.tasks.detectors import is_detector
         from torch2tfl.tasks.wrapping import are_probabilities
 
+        if is_detector(given.model):
+            raise ConversionError(
+                "the model finds objects, and gives no class for each pixel. Use --task object-detection for its "
+                "boxes, or no task to keep all of its outputs."
+            )
         image = ImageInput(given)
         example, is_final = are_probabilities(lambda: _scores(image.tried()), axis=1)
         if example.ndim != 4 or len(example) != 1 or not example.is_floating_point():
             shape = list(example.shape)
             raise ConversionError(f"a segmenter gives [1, classes, height, width] scores, but the model gives {shape}")
         is_binary = example.shape[1] == 1
+        down, across = (side / whole for side, whole in zip(example.shape[2:], image.shape[:2], strict=True))
+        if is_binary and not 0.5 <= down / across <= 2:  # any table, such as one of boxes, has the axes of a mask
+            size = list(example.shape[2:])
+            raise ConversionError(f"a mask has the proportions of its picture, but the model gives one of {size}")
         options, named = given.options, given_labels(given.options)
         if is_binary and len(named or "1") == 1:
             options = replace(options, labels=["background", *(named or ["foreground"])])
