@@ -77,11 +77,10 @@ def verify_generation(
     generation = Generation(lengths, len(got), agreement, _divergence(want, got))
     texts = {"the generated text": (got, want)}
     if marks and held_out:
-        gots, wants = zip(*(_on_prose(model, decoder, window) for window in held_out), strict=True)
-        texts["the held-out text"] = torch.cat(gots), torch.cat(wants)
-        generation = replace(generation, held_out_kl_divergence=_divergence(torch.cat(wants), torch.cat(gots)))
+        texts["the held-out text"] = ours, theirs = _on_prose(model, decoder, held_out)
+        generation = replace(generation, held_out_kl_divergence=_divergence(theirs, ours))
     elif marks and tokenizer is not None and first > PROSE_STEPS:
-        texts["English prose"] = _on_prose(model, decoder, runs[0][0][:first])
+        texts["English prose"] = _on_prose(model, decoder, [runs[0][0][:first]])
     one = _roughly(texts, marks) if marks else snr.Judgement(*_exactly(got, want, positions, settings))
     failures, notices = ([text] if text else [] for text in (one.fault, one.doubt))
     return Report([one.report], len(runs), [], failures, notices, marks.least if marks else None, generation=generation)
@@ -117,14 +116,17 @@ def _generated(
     return result.sequences[0].tolist(), torch.cat(result.logits)
 
 
-def _on_prose(model: Any, decoder: Decoder, prompt: list[int]) -> tuple[Tensor, Tensor]:
-    """Both sides' logits over the end of a prompt. A small model's own text repeats, and is too easy to go on with."""
+def _on_prose(model: Any, decoder: Decoder, prompts: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+    """Both sides' logits over each prompt's end. A small model's own text repeats, and is too easy to go on with."""
     with in_eval_mode(model), as_refusal(f"{type(model).__name__} failed"):
         replace_tensors(model, widened, parameters=True)
-        want = model(torch.tensor([prompt]), use_cache=False).logits[0, -PROSE_STEPS:]
-    decoder.restart()
-    decoder.read(prompt[:-PROSE_STEPS])
-    return _logits(decoder, prompt[-PROSE_STEPS:]), want
+        want = [model(torch.tensor([one]), use_cache=False).logits[0, -PROSE_STEPS:].clone() for one in prompts]
+    got = []
+    for prompt in prompts:
+        decoder.restart()
+        decoder.read(prompt[:-PROSE_STEPS])
+        got.append(_logits(decoder, prompt[-PROSE_STEPS:]))
+    return torch.cat(got), torch.cat(want)
 
 
 def _logits(decoder: Decoder, tokens: Sequence[int]) -> Tensor:
@@ -150,7 +152,7 @@ def _roughly(texts: Mapping[str, tuple[Tensor, Tensor]], marks: snr.Marks) -> sn
     """A constant added to all logits means nothing, so it is taken off."""
     pairs = [(got - got.mean(1, keepdim=True), want - want.mean(1, keepdim=True)) for got, want in texts.values()]
     one = snr.judged("logits", pairs, list(texts), replace(marks, made_up=True))
-    fault, doubt, remedy = one.fault, None, "try a more precise mode, or --layers."
+    fault, doubt, remedy = one.fault, None, "try --calibration, --layers or a more precise mode."
     for label, (got, want) in texts.items():
         lost, known = _divergence(want, got), _divergence(want, want.softmax(1).mean(0).log().expand_as(want))
         text = f"On {label}, the next-token distributions diverge by {lost:.2g} nats, and a fixed guess by {known:.2g}."
