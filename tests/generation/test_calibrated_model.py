@@ -5,6 +5,7 @@ import math
 import random
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from click.testing import CliRunner
@@ -106,3 +107,20 @@ def test_the_command_line_verifies_on_held_out_text():
 def test_refusals(changes, message):
     with pytest.raises(ConversionError, match=message):
         torch2tfl.convert(tiny(), **{"task": TASK, "quantize": "dynamic-int4", "calibration": lines(8), **changes})
+
+
+def test_an_adapter_is_calibrated_with_its_model():
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny(**WIDE), config).eval()
+    plain = torch2tfl.convert(model, task=TASK, quantize="dynamic-int4", verify=False)
+    tuned = torch2tfl.convert(model, task=TASK, quantize="dynamic-int4", calibration=lines(40))
+    assert divergence(model, tuned) < 0.5 * divergence(model, plain)
+    assert quantized_weights(tuned) == quantized_weights(plain)
+
+
+def test_for_the_gpu():
+    torch.manual_seed(0)
+    model = tiny(**WIDE, tie_word_embeddings=True)
+    tuned = torch2tfl.convert(model, task=TASK, quantize="dynamic-int8", calibration=lines(40), target="gpu")
+    assert divergence(model, tuned) < 1e-3 and quantized_weights(tuned) <= model.num_parameters()
