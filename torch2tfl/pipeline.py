@@ -17,34 +17,22 @@ from torch2tfl.capture import Arguments, Captured, as_exportables, capture, exam
 from torch2tfl.errors import ConversionError, Problem, cannot_convert, counted, problems_of
 from torch2tfl.fileformat import associated_files, metadata
 from torch2tfl.fileformat.reader import Operator, read_file
-from torch2tfl.generation import Generator, WholeModel, generates, part_name
+from torch2tfl.generation import Generator, WholeModel, part_name
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.ops import tfl
-from torch2tfl.options import (
-    FLOAT,
-    TEXT_GENERATION,
-    WEIGHTS_ALONE,
-    Calibration,
-    Options,
-    Quantization,
-    Task,
-    VerifyOptions,
-    as_task,
-)
+from torch2tfl.options import Calibration, Options, Quantization, Task, VerifyOptions
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
 from torch2tfl.quantize import Host, Samples, StandIn, is_quantized, per_signature, quantize, quantize_through
 from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, Verdict
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
-from torch2tfl.sources import ultralytics
+from torch2tfl.sources import preparation
 from torch2tfl.sources.real_data import divided
 from torch2tfl.sources.source import Source
-from torch2tfl.sources.task import for_task, with_wrapped_paths
 from torch2tfl.targets import Consequence, Runtime, Target, choose, clients
 from torch2tfl.tasks import PICTURES, records_of, task_in
-from torch2tfl.tasks.ultralytics import is_ultralytics
 from torch2tfl.transforms import run_passes
 from torch2tfl.verification import Background, matched, verify_signatures
 
@@ -115,16 +103,7 @@ def verify(
     source: Source, file: ModelFile, settings: VerifyOptions, calibration: Calibration = None, task: Task | None = None
 ) -> Report:
     recorded = task_in(file.path)
-    if task is None and recorded:
-        task, source = recorded.options(), replace(source, task=recorded)
-    if task is None and generates(file) and hasattr(source.model, "generate"):
-        task = Task(TEXT_GENERATION)
-    source = ultralytics.adopted(source, always=bool(task))
-    if task:
-        source, calibration = for_task(source, task, calibration)
-    elif is_ultralytics(source.model):
-        inputs = [x for one in file.signatures.values() for x in one.interface.inputs.tensors]
-        source, calibration = ultralytics.as_in_file(source, inputs, calibration)
+    source, calibration = preparation.to_verify(source, calibration, file, task, recorded)
     if isinstance(model := source.model, Generator):
         if (key := model.judged_on) not in file.signatures or calibration is None:
             return model.verify(file, settings)
@@ -170,33 +149,9 @@ class _Run:
     """From a source to a file. With `persevere`, a stage's refusal is noted, and the rest of the model goes on."""
 
     def __init__(self, source: Source, options: Options, progress: Progress, persevere: bool) -> None:
-        source = ultralytics.adopted(source, always=bool(options.task))
-        options = replace(options, quantize=ultralytics.with_float_decoding(source, options.quantization))
-        if task := as_task(options.task):
-            if options.dynamic_shapes is not None:
-                source = replace(source, dynamic_shapes=options.dynamic_shapes)
-            wrapped_paths = with_wrapped_paths(options, source.model)
-            source, calibration = for_task(source, task, options.calibration, options.target)
-            options = options if isinstance(source.model, Generator) else wrapped_paths
-            options = replace(options, calibration=calibration, dynamic_shapes=None, channels_last=False)
-            modes = options.quantization.modes if options.quantization else ()
-            if source.task and source.task.name == TEXT_GENERATION and any(mode.integer for mode in modes):
-                raise ConversionError(WEIGHTS_ALONE)
-            if (asked := options.quantization) and not asked.integer_only:
-                layers = {**dict.fromkeys(source.precise, FLOAT.name), **asked.layers}
-                options = replace(options, quantize=replace(asked, layers=layers))
-        else:
-            source, calibration = ultralytics.for_its_client(source, options.calibration, options.channels_last)
-            options = replace(options, calibration=calibration)
+        source, options = preparation.to_convert(source, options)
         self.task, self.files = source.task, source.files
         integer_only = bool(options.quantization and options.quantization.integer_only)
-        if integer_only and self.task and self.task.float_outputs:
-            raise ConversionError(
-                f"{self.task.name} decodes its results in float, so it cannot be integer-only. "
-                "Leave that out, or convert the network without a task and decode in the app."
-            )
-        if self.task and options.language and options.language.bundled:
-            self.task.bundler()  # so that what is missing shows before the long work
         self.subject = _subject(source)
         self.apart = source.model.apart if isinstance(source.model, Generator) else ()
         self.target = choose(options.target, options.min_runtime, integer_only)

@@ -61,7 +61,8 @@ class Conversation:
     """The cache is kept from turn to turn, so that only what is new is read."""
 
     def __init__(self, file: ModelFile, chat: Chat) -> None:
-        tokenizers, sandbox = require("tokenizers", "text needs tokenizers"), require("jinja2.sandbox", "", "jinja2")
+        needs = "a chat needs tokenizers and jinja2", "'torch2tfl[text]'"
+        tokenizers, sandbox = require("tokenizers", *needs), require("jinja2.sandbox", *needs)
         with as_refusal("the file's tokenizer or chat template is damaged"):  # tokenizers raises a plain Exception
             self._tokenizer = tokenizers.Tokenizer.from_str(chat.tokenizer)
             self._template = sandbox.ImmutableSandboxedEnvironment().from_string(chat.template)

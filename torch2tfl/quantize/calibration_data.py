@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -128,7 +129,8 @@ def _iterator(data: Any) -> Iterator[Any]:
     iterable = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
     if not iterable or isinstance(data, str | bytes | Mapping) or getattr(data, "ndim", None) == 0:
         kind = type(data).__name__
-        raise ConversionError(f"calibration must be an iterable of example inputs, such as a list, not {kind}")
+        hint = ". A folder or a text file needs a task, as in task='auto'" * isinstance(data, str | os.PathLike)
+        raise ConversionError(f"calibration must be an iterable of example inputs, such as a list, not {kind}{hint}")
     return iter(data)
 
 

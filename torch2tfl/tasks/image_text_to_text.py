@@ -44,7 +44,7 @@ class ImageTextToText(TextGeneration):
     @classmethod
     def wrap(cls, given: Given) -> Wrapped:
         require("transformers")
-        require("PIL", "pictures need Pillow", "pillow")
+        require("PIL", "pictures need Pillow", "'torch2tfl[pictures]'")
         from torch2tfl.generation.vision_language_model import VisionLanguageModel
 
         options, processor = given.options, _processor(replace(given, model=base_of(given.model)))
