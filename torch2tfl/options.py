@@ -14,6 +14,7 @@ TARGETS = ("cpu", "gpu", "micro")  # each is a package in `targets/`
 OLD_MINORS = range(14, 22)  # of TensorFlow Lite 2. All are held to the limits of the first.
 
 AUTO, TEXT_GENERATION = "auto", "text-generation"
+LANGUAGE_TASKS = ("image-text-to-text", TEXT_GENERATION)
 WEIGHTS_ALONE = "a language model has only its weights quantized: use fp16, dynamic-int8 or dynamic-int4"
 # Each is a module in `tasks/`. `auto` takes the first that recognises the model.
 TASKS = (
@@ -27,8 +28,7 @@ TASKS = (
     "speech-to-text",
     "text-to-text",
     "image-to-text",
-    "image-text-to-text",
-    TEXT_GENERATION,
+    *LANGUAGE_TASKS,
 )
 
 BUNDLE_SUFFIX = ".litertlm"

@@ -2,10 +2,12 @@
 
 import copy
 import json
+import string
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -20,6 +22,7 @@ from torch2tfl.fileformat import associated_files
 from torch2tfl.fileformat.reader import read_file
 from torch2tfl.generation import chat_of
 from torch2tfl.generation.chat_template import PICTURE
+from torch2tfl.generation.decoding import Decoder
 from torch2tfl.generation.embedding import PARTS, part_of
 from torch2tfl.generation.vision_language_model import VisionLanguageModel
 from torch2tfl.model import file_of
@@ -136,11 +139,30 @@ def test_a_large_picture_has_features_of_a_fixed_size():
     assert "WHERE" not in {one.name for one in read_file(encoder.path).subgraphs[0].operators}
 
 
-def test_every_part_is_quantized():
+def test_every_part_is_quantized_and_a_picture_still_suits_the_calibrated_decoder():
     model, processor = seer("llava")
-    torch2tfl.convert(model, task=task_for(processor), quantize="dynamic-int8").save("m.tflite")
+    lines = [" ".join(np.random.default_rng(seed).choice(list(string.ascii_letters), 80)) for seed in range(20)]
+    torch2tfl.convert(model, task=task_for(processor), quantize="dynamic-int8", calibration=lines).save("m.tflite")
     file = file_of("m.tflite")
     assert [one.quantized_types[0] for one in (file, *(part_of(file, key) for key in PARTS))] == [{"int8"}] * 3
+
+
+def test_text_calibrates_the_decoder():
+    model, processor = seer("llava")
+    lines = [f"what is {word}? it is {word}. " * 6 for word in "abcdefghijklmnopq"]
+    options = {"task": task_for(processor), "quantize": "dynamic-int4", "verify": False}
+    plain = torch2tfl.convert(model, **options)
+    with pytest.warns(UserWarning, match="calibration text has only"):
+        tuned = torch2tfl.convert(model, calibration=lines[1:], **options)
+    tokens = processor.tokenizer(f"<|user|>. {lines[0]}").input_ids[:48]
+    want = model(torch.tensor([tokens])).logits[0, -16:].detach().numpy()
+
+    def error(converted):
+        decoder = Decoder(file_of(converted))
+        decoder.read(tokens[:-16])
+        return np.square([decoder.logits_after(token) for token in tokens[-16:]] - want).mean()
+
+    assert error(tuned) < 0.5 * error(plain)
 
 
 def test_the_template_puts_pictures_where_the_processor_does():
@@ -173,7 +195,8 @@ def test_refusals():
         ({"task": "auto"}, "needs transformers' processor"),
         ({"task": task_for(processor.tokenizer)}, "needs transformers' processor"),
         ({"task": task_for(processor, context=16)}, "a context of 16 is too short"),
-        ({"task": task_for(processor), "quantize": "dynamic-int4", "calibration": [picture()]}, "without data"),
+        ({"task": task_for(processor), "quantize": "dynamic-int4", "calibration": [picture()]}, "text"),
+        ({"task": task_for(processor), "quantize": "int8", "calibration": ["a cat"]}, "only its weights"),
     ]:
         with pytest.raises(ConversionError, match=words):
             torch2tfl.convert(model, **options)

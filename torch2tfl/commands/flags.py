@@ -178,7 +178,7 @@ def take_options(given: dict[str, Any], out: str = "") -> Options:
     given["task"] = task = take_task(given)
     given["language"] = LanguageOptions(bundled=True) if bundled else None
     given["quantize"] = quantization = _take_quantization(given)
-    generates = bool(task and task.name == records.TEXT_GENERATION)
+    generates = bool(task and task.name in records.LANGUAGE_TASKS)
     if given["calibration"] and not quantization and (generates or not given.get("verify")):
         raise WrongUsage("--calibration has no effect here without --quantize")
     if generates:

@@ -33,11 +33,13 @@ class _Frame:
     joints: list[Tokens]
 
 
-def calibration_text(lines: Sequence[str], tokenizer: Any, vocabulary: int, context: int) -> CalibrationText:
+def calibration_text(
+    lines: Sequence[str], tokenizer: Any, vocabulary: int, context: int, prompts: Any = None
+) -> CalibrationText:
     def encoded(texts: Sequence[str]) -> list[Tokens]:
         return tokenizer(list(texts), add_special_tokens=False, verbose=False).input_ids
 
-    length, (start, texts) = min(WINDOW, context), framing_of(tokenizer)
+    length, (start, texts) = min(WINDOW, context), framing_of(tokenizer, prompts)
     opening, *joints = encoded(texts)
     # A long system prompt would leave the text no room.
     frame = _Frame([*start, *opening[max(len(opening) - length // 2, 0) :]], joints)

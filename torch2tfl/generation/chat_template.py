@@ -113,11 +113,11 @@ def template_of(tokenizer: Any, prompts: Any = None, frame: PictureFrame | None 
     return Template(text, start, specials.get(closing), notices)
 
 
-def framing_of(tokenizer: Any) -> tuple[list[int], list[str]]:
+def framing_of(tokenizer: Any, prompts: Any = None) -> tuple[list[int], list[str]]:
     """The start token, if there is one; and a chat's text before its first message, after a question and an answer."""
-    template = template_of(tokenizer)
+    template = template_of(tokenizer, prompts)
     start = [] if template.start is None else [template.start]
-    if not tokenizer.chat_template:
+    if not (prompts or tokenizer.chat_template):
         return start, ["", "\n"]
     return start, re.split(rf"\t?{_MARK}\d\t?", _rendered(_by(tokenizer, template.text), _LONG))[:3]
 

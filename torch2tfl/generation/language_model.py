@@ -23,6 +23,8 @@ from torch2tfl.runtime import ModelFile
 class LanguageModel(Generator):
     """A length of None is the default. The tokenizer, which may be None, makes the prompts that verify the file."""
 
+    prompts: Any = None  # if a processor's chat template counts, and not the tokenizer's
+
     def __init__(self, model: Any, tokenizer: Any, context: int | None, prefill: int | None) -> None:
         model = without_peft_wrapper(model)
         self.name = name = type(model).__name__
@@ -73,4 +75,6 @@ class LanguageModel(Generator):
         if self._lines is None:
             return None
         vocabulary = self.model.get_input_embeddings().weight.shape[0]
-        return calibration_text(self._lines, self.tokenizer, vocabulary, longest_trace(self.model, context))
+        return calibration_text(
+            self._lines, self.tokenizer, vocabulary, longest_trace(self.model, context), self.prompts
+        )

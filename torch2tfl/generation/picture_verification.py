@@ -1,6 +1,6 @@
 """Verifying a vision-language model: on text, as any language model, and on a question about a picture."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,7 +31,12 @@ class Question:
 
 
 def verify_with_picture(
-    model: Any, tokenizer: Any, question: Question, file: ModelFile, settings: VerifyOptions
+    model: Any,
+    tokenizer: Any,
+    question: Question,
+    file: ModelFile,
+    settings: VerifyOptions,
+    held_out: Sequence[list[int]],
 ) -> Report:
     """The features are judged too, as an answer's logits may say little of the picture."""
     decoder, tokens = Decoder(file), question.inputs["input_ids"][0].clone()
@@ -48,7 +53,7 @@ def verify_with_picture(
         raise ConversionError(f"the file's picture features are {list(got.shape)}, and the model's {list(want.shape)}")
     tokens[question.is_picture] = torch.tensor(seen)
     pictured = Pictured(decoder, tokens.tolist(), question.inputs)
-    report = verify_generation(model, tokenizer, file, settings, pictured=pictured)
+    report = verify_generation(model, tokenizer, file, settings, held_out, pictured=pictured)
     marks = snr.marks_for(*embeddings.encoder.quantized_types, settings)
     one = snr.judged(FEATURES, [(got, want)], ["a drawing"], marks) if marks else _exactly(got, want, settings)
     failures, notices = ([text] if text else [] for text in (one.fault, one.doubt))

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from torch2tfl.capture import capture
 from torch2tfl.errors import ConversionError, as_refusal
-from torch2tfl.generation.adapters import merged
 from torch2tfl.generation.chat import DESCRIBE
 from torch2tfl.generation.chat_template import PictureFrame, picture_frame
+from torch2tfl.generation.decoding import window_of
 from torch2tfl.generation.embedding import EMBEDDER, PARTS, VISION_ENCODER
 from torch2tfl.generation.export import programs, with_forward
 from torch2tfl.generation.language_model import LanguageModel
@@ -63,7 +63,7 @@ class VisionLanguageModel(LanguageModel):
             )
 
     def programs(self, static: bool) -> dict[str, ExportedProgram]:
-        shape, model = self._question.features.shape, merged(self.model)
+        shape, model = self._question.features.shape, self._merged
 
         def embed(_: Any, token_ids: Tensor) -> dict[str, Tensor]:
             return {"embeddings": model.get_input_embeddings()(token_ids).float()}
@@ -80,7 +80,8 @@ class VisionLanguageModel(LanguageModel):
         return programs(model, self.context, self.prefill, static, embedded=True) | found
 
     def verify(self, file: ModelFile, settings: VerifyOptions) -> Report:
-        return verify_with_picture(self.model, self.tokenizer, self._question, file, settings)
+        held_out = text.held_out if (text := self._text(window_of(file)[1])) else ()
+        return verify_with_picture(self.model, self.tokenizer, self._question, file, settings, held_out)
 
     @functools.cached_property
     def _question(self) -> Question:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.generation import Generator, generates
-from torch2tfl.options import FLOAT, TEXT_GENERATION, WEIGHTS_ALONE, Calibration, Options, Task, as_task
+from torch2tfl.options import FLOAT, LANGUAGE_TASKS, TEXT_GENERATION, WEIGHTS_ALONE, Calibration, Options, Task, as_task
 from torch2tfl.runtime import ModelFile
 from torch2tfl.sources import ultralytics
 from torch2tfl.sources.source import Source
@@ -55,7 +55,7 @@ def to_verify(
 
 def _refuse_unfit(task: BaseTask, options: Options) -> None:
     asked = options.quantization
-    if asked and task.name == TEXT_GENERATION and any(mode.integer for mode in asked.modes):
+    if asked and task.name in LANGUAGE_TASKS and any(mode.integer for mode in asked.modes):
         raise ConversionError(WEIGHTS_ALONE)
     if asked and asked.integer_only and task.float_outputs:
         raise ConversionError(

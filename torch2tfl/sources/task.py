@@ -26,14 +26,15 @@ def for_task(source: Source, options: Task, calibration: Any, target: str = "cpu
         raise ConversionError("a task applies to one module or program, not to several signatures")
     given = _given(source, options, target)
     wrapped = task_for(given).wrap(given)
-    calibration, notices = calibration_of(wrapped.task, calibration)
+    sampler = wrapped.sampled_as or wrapped.task
+    calibration, notices = calibration_of(sampler, calibration)
     if wrapped.takes_samples and calibration is not None:
         if not isinstance(calibration, TaskSamples):
             raise ConversionError(
-                f"{wrapped.task.name} is calibrated on {wrapped.task.medium.noun}, and the data holds none. "
+                f"{wrapped.task.name} is calibrated on {sampler.medium.noun}, and the data holds none. "
                 "Give the path of a text file, or in Python a list of strings."
             )
-        wrapped.takes_samples(list(map(wrapped.task.decode, calibration.samples)))
+        wrapped.takes_samples(list(map(sampler.decode, calibration.samples)))
         calibration = None
     if wrapped.from_own and calibration is not None and not isinstance(calibration, TaskSamples):
         calibration = Adapted(calibration, wrapped.from_own)

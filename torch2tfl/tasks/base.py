@@ -70,6 +70,7 @@ class Wrapped:
     from_own: Callable[[Any], Any] | None = None
     precise: Sequence[str] = ()
     takes_samples: Callable[[list[Any]], None] | None = None  # decoded, if the model calibrates and verifies with them
+    sampled_as: "BaseTask | None" = None  # the task whose kind of samples calibrate, if not its own
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from torch2tfl import generation
 from torch2tfl.errors import ConversionError, as_refusal, require
 from torch2tfl.tasks.answers import Answer
-from torch2tfl.tasks.base import Arrays, Given, Wrapped
+from torch2tfl.tasks.base import Given, Wrapped
 from torch2tfl.tasks.pictures import RESAMPLING, pixels_of, read_picture
-from torch2tfl.tasks.pretrained import location_of
+from torch2tfl.tasks.pretrained import PROCESSOR_FILES, location_of
 from torch2tfl.tasks.samples import PICTURES, Sample
 from torch2tfl.tasks.text_generation import TextGeneration, Turns, base_of
 from torch2tfl.tasks.vision_libraries import Preprocessing, preprocessing_of
@@ -57,7 +57,8 @@ class ImageTextToText(TextGeneration):
                 f"The processor would cut a picture into tiles. The file sees it whole, at {width} by {height}."
             )
         task = cls(crop=steps.crop, resample=steps.resample, gpu=given.target == "gpu").with_chat(chat)
-        return Wrapped(task, model, notices=[] if given.recorded else notices)
+        notices = [] if given.recorded else notices
+        return Wrapped(task, model, notices=notices, takes_samples=model.calibrate_on, sampled_as=TextGeneration())
 
     def decode(self, sample: Sample) -> Message:  # type: ignore[override]
         if sample.content is None:
@@ -66,9 +67,6 @@ class ImageTextToText(TextGeneration):
 
     def conversation(self, file: ModelFile) -> Turns:
         return _PicturedTurns(super().conversation(file).conversation, self)
-
-    def calibration_inputs(self, decoded: Any, signature: str) -> Iterator[Arrays]:
-        raise ConversionError(f"{self.name} is quantized without data: use fp16, dynamic-int8 or dynamic-int4")
 
 
 class _PicturedTurns(Turns):
@@ -88,7 +86,9 @@ class _PicturedTurns(Turns):
 
 def _processor(given: Given) -> Any:
     """The user's, or else the one beside the model."""
-    processor = location_of(given) or None if given.options.processor is None else given.options.processor
+    processor = (
+        location_of(given, *PROCESSOR_FILES) or None if given.options.processor is None else given.options.processor
+    )
     if isinstance(processor, str | os.PathLike):
         name = os.fspath(processor).removeprefix("hf:")
         with as_refusal(f"cannot load the processor of {name}, which --processor NAME would replace"):

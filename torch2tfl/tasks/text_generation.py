@@ -53,7 +53,7 @@ class TextGeneration(BaseTask):
         try:
             chat, notices = generation.chat_of(model.model, model.tokenizer)
             if hasattr(model.model, "get_image_features"):
-                notices.append("The file takes only text. With --task image-text-to-text it would take pictures too.")
+                notices.append("The file takes only text. The task for pictures too is image-text-to-text.")
         except ConversionError as error:
             return Wrapped(cls(mute=str(error)), model, takes_samples=model.calibrate_on)
         notices = [] if given.recorded else notices
