@@ -1,7 +1,10 @@
-"""Files that earlier releases wrote still open. In `released/`, `record-1` is `Tally` and `record-2` is `Blur`."""
+"""Old files still open. In `released/`, `record-1` is `Tally`, `record-2` `Blur`, and `task-1` `Channels`."""
+
+import math
 
 import pytest
 import torch
+from PIL import Image
 
 import torch2tfl
 from support.runtimes import ROOT
@@ -38,3 +41,16 @@ def test_version_2_of_the_record():
     assert model.signatures["serving_default"].inputs[0].shape == ("batch", 4, 6, 3)
     image = torch.randn(3, 3, 4, 6)
     torch.testing.assert_close(model(image), Blur()(image))
+
+
+class Channels(torch.nn.Module):
+    def forward(self, image):
+        return image.mean((2, 3))
+
+
+def test_version_1_of_the_task_record(tmp_path):
+    model = torch2tfl.load(ROOT / "tests" / "released" / "task-1.tflite")
+    assert torch2tfl.verify(Channels(), model, torch.zeros(1, 3, 4, 4))
+    Image.new("RGB", (9, 7), "lime").save(tmp_path / "lime.png")
+    best = model.run(tmp_path / "lime.png")["classes"][0]
+    assert (best["label"], best["score"]) == ("green", pytest.approx(math.e / (math.e + 2), abs=1e-4))
