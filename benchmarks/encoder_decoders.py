@@ -1,15 +1,18 @@
 """Whisper and T5 in dynamic-int8 against transformers' `generate` in float32, on one thread. It needs espeak-ng."""
 
 import argparse
+import functools
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import soundfile
 import soxr
 import torch
 import transformers
+from ai_edge_litert.interpreter import Interpreter
 
 import torch2tfl
 from benchmarks.measuring import heading, latencies, row
@@ -61,14 +64,28 @@ def measure(name, kind, samples):
         row(name, label, mine, other, mine / other, same, *parts(model, (samples_of_sound, text)), *cost)
 
 
+def measure_peer(path):
+    """Each signature of litert-torch's file, on zeros."""
+    interpreter = Interpreter(str(path), num_threads=1)
+    heading("litert-torch's signature", "ms")
+    for name in interpreter.get_signature_list():
+        runner = interpreter.get_signature_runner(name)
+        inputs = {key: np.zeros(x["shape"], x["dtype"]) for key, x in runner.get_input_details().items()}
+        row(name, *latencies([functools.partial(runner, **inputs)]))
+
+
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", type=Path, help="Whisper as litert-torch has exported it, to time as well")
+    options = parser.parse_args()
     torch.set_num_threads(1)
     times = "run, ms", "generate, ms", "Ratio", "Same text", "encode, ms", "A step, ms"
     heading("Model", "Input", *times, "Conversion, s", "File, MB")
     texts = {"a sentence": SHORT, "a paragraph": LONG}
     measure(WHISPER, transformers.AutoModelForSpeechSeq2Seq, {key: (spoken(x), None) for key, x in texts.items()})
     measure(T5, transformers.AutoModelForSeq2SeqLM, {k: (None, f"Translate to German: {x}") for k, x in texts.items()})
+    if options.peer:
+        measure_peer(options.peer)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ DTYPES = {"float32": torch.float32, "int64": torch.int64}
 OPERATORS = {name: operators(dtype) for name, dtype in DTYPES.items()}
 SLICE = {"test_static": 6, "test_dynamic": 10}  # by default, one operator in so many
 SEARCHED = 40  # samples, for one that shows a gap
-NOT_CAPTURED = re.compile("torch.export cannot capture|decides in Python|hands a tensor to NumPy")
+NOT_CAPTURED = re.compile("torch.export cannot capture|a tensor's value|hands a tensor to NumPy")
 TOLERANCE = 1e-3
 OUR_BUG = re.compile("cannot take these arguments|bug in torch2tfl")
 

@@ -123,6 +123,7 @@ class _Joined:
 
 def _link_twins(results: dict[Cell, tuple[Cell, Cell]], journals: tuple[Journal, Journal]) -> None:
     """A result is a new tensor here. In PyTorch it shares memory with whatever its way's result did."""
+    links = []  # made at the end, or one way's would count on the other
     for side, journal in enumerate(journals):
         by_base: dict[Cell, dict[Cell, bool]] = {}  # its results, and whether each is all of it, as it is
         for result, sources in results.items():
@@ -131,8 +132,9 @@ def _link_twins(results: dict[Cell, tuple[Cell, Cell]], journals: tuple[Journal,
         for base, own in by_base.items():
             for shared, identical in {base: True, **base.memory.twins}.items():
                 others = by_base.get(shared, {}) | ({} if shared.home is journal else {shared: True})
-                for one, other in itertools.product(own, others):
-                    link(one, other, identical and own[one] and others[other])
+                links += [(a, b, identical and own[a] and others[b]) for a, b in itertools.product(own, others)]
+    for one in links:
+        link(*one)
 
 
 def link(a: Cell, b: Cell, identical: bool) -> None:
