@@ -42,6 +42,7 @@ benchmark: $(VENV)-benchmark/installed
 	$(VENV)-benchmark/bin/python -m benchmarks.compare
 	$(VENV)-benchmark/bin/python -m benchmarks.dynamic
 	$(VENV)-benchmark/bin/python -m benchmarks.scaling
+	$(VENV)-benchmark/bin/python -m benchmarks.decisions
 
 benchmark-language: $(VENV)-benchmark-language/installed $(VENV)-peer-language/installed
 	$(VENV)-benchmark-language/bin/python -m benchmarks.language --peer $(VENV)-peer-language
