@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch2tfl.pytorch.claimed_functions import claimed_functions
+from torch2tfl.pytorch.dispatch import named_arguments
 from torch2tfl.pytorch.packed_sequences import unchecked_packed_arguments
 from torch2tfl.pytorch.torchscript import translated_functions
 
@@ -70,7 +71,7 @@ def _max_pool1d(x: Tensor, *options: Any) -> Tensor:
 
 def _istft_shape(*args: Any, **kwargs: Any) -> Tensor:
     """Export would loop over the samples of a frame."""
-    given = dict(zip((one.name for one in aten.istft.default._schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(aten.istft.default, args, kwargs)
     spectrum, size, length = given["self"], given["n_fft"], given.get("length")
     if length is None:
         margins = size // 2 * 2 if given.get("center", True) else 0

@@ -1,7 +1,5 @@
 """Products with sparse matrices during export, as a gather and a sum by row. The file holds only the entries."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from torch2tfl.errors import Unsupported
+from torch2tfl.pytorch.dispatch import outside_export
 
 BYTES_RATIO = 3  # an entry is a row, a column and a value
 
@@ -87,7 +85,7 @@ class SparseProducts(TorchFunctionMode):
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         writes = (name.endswith("_") and not name.endswith("__")) or name in ("__set__", "__setitem__")
         if name in _OF_THE_TYPE or (not writes and all(_is_sparse(x) and id(x) not in self._made for x in tensors)):
-            with _untraced():
+            with outside_export():
                 return func(*args, **kwargs)
         if name in _PRODUCTS and len(args) == 2 and not kwargs:
             return self._product(*args)
@@ -133,7 +131,7 @@ class SparseProducts(TorchFunctionMode):
     def _entries(self, x: Tensor) -> _Entries:
         if known := self._made.get(id(x)) or self._constant.get(id(x)):
             return known[1]
-        with _untraced():
+        with outside_export():
             if x.ndim != 2 or x.dense_dim():
                 raise Unsupported(_HINT)
             coo = x.detach().to_sparse_coo().coalesce()
@@ -144,7 +142,7 @@ class SparseProducts(TorchFunctionMode):
 
     def _stand_in(self, entries: _Entries) -> Tensor:
         dtype = entries.values.dtype
-        with _untraced():
+        with outside_export():
             x = torch.empty(entries.shape, dtype=dtype, layout=torch.sparse_coo)
         self._made[id(x)] = x, entries
         return x
@@ -167,9 +165,3 @@ def _is_sparse(x: Any) -> bool:
         return False
     with torch._C.DisableTorchFunction():
         return bool(x.layout not in (torch.strided, torch._mkldnn))  # type: ignore[attr-defined]
-
-
-@contextlib.contextmanager
-def _untraced() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        yield

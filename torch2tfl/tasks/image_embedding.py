@@ -10,17 +10,16 @@ from typing import Any
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.standard_metadata import ModelMetadata, TensorMetadata
 from torch2tfl.ir.lazy import Tensor, torch
-from torch2tfl.tasks.answers import Answer, cosine
-from torch2tfl.tasks.base import Arrays, Given, Measure, Wrapped
+from torch2tfl.tasks.base import Given, Wrapped
+from torch2tfl.tasks.embeddings import Embedder
 from torch2tfl.tasks.pretrained import library_of
 from torch2tfl.tasks.vision import ImageInput, VisionTask
 from torch2tfl.tasks.vision_libraries import family_of, is_timm_embedder, transformers_head
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageEmbedding(VisionTask):
+class ImageEmbedding(Embedder, VisionTask):
     name = "image-embedding"
-    measure = Measure("cosine", 0.9)
     settings = ("mean", "std", "processor")
 
     @classmethod
@@ -56,12 +55,6 @@ class ImageEmbedding(VisionTask):
             return {"embedding": (x[:, 0] if at_first else x.mean(axes) if axes else x).reshape(1, -1)}
 
         return image.wrapped(cls(**image.fields()), finish, notices)
-
-    def interpret(self, outputs: Arrays, decoded: Any) -> Answer:
-        return {"embedding": outputs["embedding"].ravel().tolist()}
-
-    def compare(self, want: Answer, got: Answer) -> float:
-        return cosine(want, got)
 
     def metadata(self) -> ModelMetadata:
         return ModelMetadata([self.input_metadata], [TensorMetadata("embedding", "Pooled features.")])

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.standard_metadata import ModelMetadata, TensorMetadata
 from torch2tfl.ir.lazy import Tensor, torch
-from torch2tfl.tasks.answers import Answer, cosine
-from torch2tfl.tasks.base import Arrays, Given, Measure, Wrapped
+from torch2tfl.tasks.base import Given, Wrapped
+from torch2tfl.tasks.embeddings import Embedder
 from torch2tfl.tasks.pretrained import input_of, location_of
 from torch2tfl.tasks.text import TOKENS, TextInput, TextTask
 from torch2tfl.tasks.vision_libraries import transformers_head
@@ -22,9 +22,8 @@ OUTPUTS = ("sentence_embedding", "text_embeds", "last_hidden_state")  # the firs
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextEmbedding(TextTask):
+class TextEmbedding(Embedder, TextTask):
     name = "text-embedding"
-    measure = Measure("cosine", 0.9)
     settings = ("processor",)
 
     @classmethod
@@ -74,12 +73,6 @@ class TextEmbedding(TextTask):
                 f"Only the encoder of {type(given.model).__name__} is in the file, so no other weights matter."
             )
         return text.wrapped(cls(**text.fields({}), prompt=recipe.prompt), module, notices + _on_prompts(recipe))
-
-    def interpret(self, outputs: Arrays, decoded: Any) -> Answer:
-        return {"embedding": outputs["embedding"].ravel().tolist()}
-
-    def compare(self, want: Answer, got: Answer) -> float:
-        return cosine(want, got)
 
     def metadata(self) -> ModelMetadata:
         return self.described(TensorMetadata("embedding", "One vector for the text."))

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch2tfl.pytorch.ao.grid import Grid
 from torch2tfl.pytorch.ao.operators import FLOAT_RESULT, QUANTIZED_RESULT
+from torch2tfl.pytorch.dispatch import outside_export
 from torch2tfl.pytorch.torchscript.translation import PACKAGE
 
 _QPARAM = re.compile("scale|zero_point", re.IGNORECASE)
@@ -128,7 +128,7 @@ class QuantizedTensors(TorchFunctionMode):
 
 def _grid_of(function: Callable[[Tensor], Tensor], grid: Grid) -> Grid:
     """That of an elementwise function's result, as PyTorch's own kernel chooses it."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with outside_export():
         result = function(torch.quantize_per_tensor(torch.zeros(1), grid.scale, grid.zero_point, grid.dtype))
         return Grid(result.q_scale(), result.q_zero_point(), result.dtype)
 

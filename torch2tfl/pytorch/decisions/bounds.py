@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch2tfl.pytorch.dispatch import named_arguments
+
 aten = torch.ops.aten
 UNKNOWN = -math.inf, math.inf
 
@@ -37,13 +39,13 @@ def bounds_of(node: Any, is_written: Callable[[fx.Node], bool]) -> tuple[float, 
         is_static = all(type(size) is int for size in sizes)
         return 0, math.prod(sizes) // max(node.meta["val"].numel(), 1) if is_static else math.inf
     if node.target is aten.clamp.default:
-        low, high = (_arguments(node).get(name) for name in ("min", "max"))
+        low, high = map(named_arguments(node.target, node.args, node.kwargs).get, ("min", "max"))
         return (low, high) if type(low) is int and type(high) is int and low <= high else UNKNOWN
     return UNKNOWN
 
 
 def _position(node: fx.Node) -> tuple[float, float]:
-    given = _arguments(node)
+    given = named_arguments(node.target, node.args, node.kwargs)
     shape, axis = given["self"].meta["val"].shape, given.get("dim")
     if not all(type(size) is int for size in shape):
         return 0, math.inf
@@ -54,7 +56,3 @@ def _position(node: fx.Node) -> tuple[float, float]:
 
 def _kind(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
-
-
-def _arguments(node: Any) -> dict[str, Any]:
-    return dict(zip((one.name for one in node.target._schema.arguments), node.args, strict=False)) | node.kwargs

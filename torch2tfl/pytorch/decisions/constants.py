@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torch2tfl.pytorch.decisions.branches import BRANCH
+from torch2tfl.pytorch.dispatch import named_arguments, outside_export
 
 aten = torch.ops.aten
 VARIES: Any = object()
@@ -25,7 +25,7 @@ _LIKE |= dict.fromkeys((aten.type_as, aten.expand_as, aten.view_as, aten.reshape
 @contextlib.contextmanager
 def for_real() -> Iterator[None]:
     """Operators compute, even where export is in the middle of a meta kernel."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._PreserveDispatchKeyGuard():
+    with outside_export(), torch._C._PreserveDispatchKeyGuard():
         torch._C._set_meta_in_tls_dispatch_include(False)
         with no_python_dispatcher(), torch.no_grad():
             yield
@@ -96,7 +96,7 @@ class Constants:
             yield from self.written_in[node]
         elif isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
             schema = node.target._schema.arguments
-            given = dict(zip((one.name for one in schema), node.args, strict=False)) | node.kwargs
+            given = named_arguments(node.target, node.args, node.kwargs)
             targets: list[fx.Node] = []
             written = [given.get(one.name) for one in schema if one.alias_info and one.alias_info.is_write]
             fx.node.map_arg(written, targets.append)

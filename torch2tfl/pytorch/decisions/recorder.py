@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, fetch_sym_proxy, get_proxy_mode
 
+from torch2tfl.ir.sizes import is_symbolic
 from torch2tfl.pytorch.decisions.facts import Knowledge
 from torch2tfl.pytorch.decisions.ways import Effect
 
@@ -33,8 +34,7 @@ class Recorder:
 
     def argument(self, x: Any) -> Any:
         """A tensor or a number, as a node takes it."""
-        is_symbolic = isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool)
-        return self.tracer.create_arg(fetch_sym_proxy(self.tracer)(x) if is_symbolic else x)
+        return self.tracer.create_arg(fetch_sym_proxy(self.tracer)(x) if is_symbolic(x) else x)
 
     def share_grid(self, source: Any, x: Any) -> None:
         if isinstance(source, Tensor) and source in self.grids:

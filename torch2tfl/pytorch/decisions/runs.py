@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from torch2tfl.errors import Problem
+from torch2tfl.ir.sizes import is_symbolic
 from torch2tfl.pytorch.decisions.branches import Undecidable
 from torch2tfl.pytorch.decisions.bytecode import flow_of
 from torch2tfl.pytorch.decisions.constants import VARIES, Constants, for_real
@@ -199,9 +200,7 @@ class Run(TorchFunctionMode):
             recorder.note_writes(old.tensor for old, _ in changed)
         for x in (results := _tensors(result)):
             recorder.forget_value(x)
-        is_setting = (
-            not tensors and not results and not isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool)
-        )
+        is_setting = not tensors and not results and not is_symbolic(result)
         nodes = [node for node in recorder.nodes_after(start) if node.target not in _MODES]
         self.way.nodes += nodes
         for node in nodes:

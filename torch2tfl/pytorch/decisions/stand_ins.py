@@ -17,6 +17,7 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from torch2tfl.ir.sizes import is_symbolic
 from torch2tfl.pytorch.decisions.bytecode import flow_of
 from torch2tfl.pytorch.locations import in_model_code
 from torch2tfl.pytorch.numpy_arrays import TracedArray
@@ -28,7 +29,7 @@ _MATH = "sqrt exp log log2 log10 sin cos tan atan tanh isnan isinf isfinite"
 
 
 def from_data(x: Any) -> bool:
-    return isinstance(x, SymInt | SymFloat | SymBool) and bool(free_unbacked_symbols(x))
+    return is_symbolic(x) and bool(free_unbacked_symbols(x))
 
 
 def replaceable_at(code: CodeType, line: int, globals_: Mapping[str, Any]) -> list[str]:

@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch2tfl.pytorch.dispatch import outside_export
 from torch2tfl.pytorch.half_weights import HALVES
 from torch2tfl.pytorch.torchscript import graphs, values
 from torch2tfl.pytorch.torchscript.translation import PACKAGE, translate
@@ -50,7 +50,7 @@ def translated_functions() -> Iterator[None]:
 
     @functools.cache
     def translated(function: Any) -> Function:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with outside_export():
             return translate(graphs.prepared(function.graph, True), function.schema, function.name, {})
 
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
