@@ -88,6 +88,7 @@ class Quantization:
     `layers` maps globs over module paths to another mode or "float"; the last match wins. `boundary` is the dtype of
     the file's float inputs and outputs. `block_size` is how many 4-bit weights share a scale. `min_snr` is an error
     budget in dB, met by keeping layers at higher precision. With `integer_only`, a float operator is an error.
+    With `fp16_arithmetic`, the file permits the CPU to compute in float16, and is verified so.
     """
 
     mode: str
@@ -97,6 +98,7 @@ class Quantization:
     block_size: int = 32
     min_snr: float | None = None
     integer_only: bool = False
+    fp16_arithmetic: bool = False
 
     def __post_init__(self) -> None:
         if self.mode not in tuple(MODES):
