@@ -1,5 +1,6 @@
 """The public functions leave the caller's process running, and as it was."""
 
+import gc
 import logging
 import os
 import signal
@@ -24,6 +25,7 @@ def process_state():
     patched = nn.Module.__call__, nn.Module.__getattr__, torch.backends.opt_einsum.is_available
     switches = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled, torch.compiler.is_exporting()
     output = logging.root.manager.disable, sys.stderr, os.fstat(2).st_ino, list(warnings.filters)
+    switches += gc.get_threshold()
     return patched, switches, output, dict(torch.ops.aten.lstm.input.py_kernels), signal.getsignal(signal.SIGTERM)
 
 

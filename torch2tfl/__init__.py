@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torch2tfl.overheads import on_first_use, rare_collections
+
 if TYPE_CHECKING:
     from torch2tfl.api import check, convert, verify
     from torch2tfl.decomps import register_decomp
@@ -12,16 +14,19 @@ if TYPE_CHECKING:
 
 __all__ = ["ConversionError", "Quantization", "Task", "check", "convert", "load", "register_decomp", "verify"]
 
-_HOMES = dict.fromkeys(("check", "convert", "verify"), "api") | {"load": "model", "register_decomp": "decomps"}
-_HOMES |= {"ConversionError": "errors", "Quantization": "options", "Task": "options"}
+_find = on_first_use(
+    __name__,
+    api=["check", "convert", "verify"],
+    decomps=["register_decomp"],
+    errors=["ConversionError"],
+    model=["load"],
+    options=["Quantization", "Task"],
+)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name == "decomps":
-        return importlib.import_module(f"{__name__}.decomps")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with rare_collections():
+        return importlib.import_module(f"{__name__}.decomps") if name == "decomps" else _find(name)
 
 
 def __dir__() -> list[str]:

@@ -10,16 +10,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from torch2tfl import pipeline
+from torch2tfl import pipeline, sources
 from torch2tfl.capture import Exportables, as_arguments
 from torch2tfl.errors import refusing_exit
 from torch2tfl.fileformat import temporary
 from torch2tfl.model import Model, file_of
 from torch2tfl.options import Calibration, Options, Task, VerifyOptions, as_task
+from torch2tfl.overheads import rare_collections
 from torch2tfl.results import Findings, Report, progress_text
 from torch2tfl.runtime import start_worker
-from torch2tfl.sources.calibration import own_calibration
-from torch2tfl.sources.loading import named_source
 from torch2tfl.sources.source import Source
 from torch2tfl.sources.versions import untested_versions
 
@@ -102,7 +101,7 @@ def verify(
         file = file_of(model_or_path)
         with _source(source, args, kwargs) as found:
             if calibration is None and any(file.quantized_types):
-                calibration = own_calibration(found)
+                calibration = sources.own_calibration(found)
             return pipeline.verify(found, file, settings, calibration, as_task(task))
 
 
@@ -113,18 +112,18 @@ def _source(source: Exportables | Named, args: Any, kwargs: Any) -> Iterator[Sou
     if not isinstance(source, str | os.PathLike):
         yield Source(source, args, kwargs)
         return
-    with named_source(source) as found:
+    with sources.named_source(source) as found:
         yield replace(found, args=args, kwargs=kwargs, sized=True) if args or kwargs else found
 
 
 def _with_own_calibration(options: Options, source: Source) -> Options:
     is_wanted = options.quantize and options.calibration is None
-    return replace(options, calibration=own_calibration(source)) if is_wanted else options
+    return replace(options, calibration=sources.own_calibration(source)) if is_wanted else options
 
 
 @contextlib.contextmanager
 def _guarded() -> Iterator[None]:
-    with _turn, temporary.removed_on_sigterm(), refusing_exit():
+    with _turn, rare_collections(), temporary.removed_on_sigterm(), refusing_exit():
         try:
             yield
         except Exception:

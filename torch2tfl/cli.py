@@ -12,6 +12,7 @@ import click
 from torch2tfl.commands import check, convert, inspect, ops, run, verify
 from torch2tfl.errors import ConversionError, WrongUsage, refusing_exit
 from torch2tfl.fileformat import temporary
+from torch2tfl.overheads import YOUNG_OBJECTS
 from torch2tfl.report import print_failure
 from torch2tfl.sources.versions import untested_versions
 
@@ -61,5 +62,5 @@ def _explain(error: Exception) -> str:
 @click.version_option(package_name="torch2tfl", message="%(package)s %(version)s")
 def main() -> None:
     """Convert PyTorch models to .tflite files, and check them in the real LiteRT interpreter."""
-    gc.set_threshold(50_000)  # Importing and exporting make millions of objects that last: a tenth of the time.
-    atexit.register(gc.freeze)  # nor need they be collected on the way out
+    gc.set_threshold(YOUNG_OBJECTS)
+    atexit.register(gc.freeze)  # nor need anything be collected on the way out

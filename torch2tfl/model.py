@@ -1,5 +1,7 @@
 """A converted or loaded model: a file that can be saved and called."""
 
+from __future__ import annotations
+
 import functools
 import os
 import shutil
@@ -8,12 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch2tfl import tasks
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat import C_SUFFIXES, replacing, write_c_array
 from torch2tfl.options import BUNDLE_SUFFIX
 from torch2tfl.pytorch import pytrees
 from torch2tfl.runtime import ModelFile, Runner
-from torch2tfl.tasks import Answer, BaseTask, Conversation, caller, in_bundle, is_bundle, sample_of, task_in
 
 
 class Signature:
@@ -40,7 +42,10 @@ class Model:
     """A `.tflite` file, from `convert` or `load`. It keeps its own copy, so it outlives changes to its source."""
 
     def __init__(
-        self, file: ModelFile, output_specs: Mapping[str, pytrees.Spec] | None = None, task: BaseTask | None = None
+        self,
+        file: ModelFile,
+        output_specs: Mapping[str, pytrees.Spec] | None = None,
+        task: tasks.BaseTask | None = None,
     ) -> None:
         self._file, self._output_specs, self._bundled_task = file, output_specs or {}, task
         self.summary: str | None = None  # of its quantization, for a model that `convert` has just made
@@ -53,11 +58,11 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.signatures[self._file.default_signature](*args, **kwargs)
 
-    def run(self, path: Any = None, *, text: str | None = None, max_tokens: int | None = None) -> Answer:
+    def run(self, path: Any = None, *, text: str | None = None, max_tokens: int | None = None) -> tasks.Answer:
         """The answer of a file with a task, for a picture, a recording or a text: a dict, as `run --json` has it."""
         if not (task := self._task):
             raise ConversionError("the file has no task. Convert the model with task=, or call it with tensors.")
-        decoded = task.decode(sample := sample_of(task.medium, path, text))
+        decoded = task.decode(sample := tasks.sample_of(task.medium, path, text))
         if notice := task.notice(decoded):
             warnings.warn(f"{sample.name} {notice}", stacklevel=2)
         if max_tokens is not None and not (self._conversation and isinstance(max_tokens, int) and max_tokens > 0):
@@ -66,14 +71,14 @@ class Model:
             if conversation := self._conversation:
                 conversation.restart()
                 return conversation.run(decoded, most=max_tokens)
-            return task.run(caller(self._file, self._file.local_session), decoded)
+            return task.run(tasks.caller(self._file, self._file.local_session), decoded)
 
     @functools.cached_property
-    def _task(self) -> BaseTask | None:
-        return self._bundled_task or task_in(self._file.path)
+    def _task(self) -> tasks.BaseTask | None:
+        return self._bundled_task or tasks.task_in(self._file.path)
 
     @functools.cached_property
-    def _conversation(self) -> Conversation | None:
+    def _conversation(self) -> tasks.Conversation | None:
         return self._task.conversation(self._file) if self._task else None
 
     def __bytes__(self) -> bytes:
@@ -98,8 +103,8 @@ class Model:
 
 def load(path: str | os.PathLike[str]) -> Model:
     """Open any `.tflite` file, to call it like a module, or a `.litertlm` bundle."""
-    if is_bundle(Path(_checked(path))):
-        file, task = in_bundle(Path(path))
+    if tasks.is_bundle(Path(_checked(path))):
+        file, task = tasks.in_bundle(Path(path))
         return Model(file, task=task)
     return Model(ModelFile.copy_of(_checked(path)))
 

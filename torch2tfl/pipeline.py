@@ -1,5 +1,7 @@
 """The stages of a conversion in order, for every kind of model. The library and the command line both run them here."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import itertools
@@ -12,29 +14,27 @@ from typing import Any
 
 from torch import Tensor
 
-from torch2tfl import lowering
+from torch2tfl import generation, lowering, quantize, sources, tasks, verification
 from torch2tfl.capture import Arguments, Captured, as_exportables, capture, example_tensors, title_of
 from torch2tfl.errors import ConversionError, Problem, cannot_convert, counted, problems_of
 from torch2tfl.fileformat import associated_files, metadata
 from torch2tfl.fileformat.reader import Operator, read_file
-from torch2tfl.generation import Generator, WholeModel, part_name
+from torch2tfl.generation import Generator, WholeModel
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.ops import tfl
 from torch2tfl.options import Calibration, Options, Quantization, Task, VerifyOptions
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
-from torch2tfl.quantize import Host, Samples, StandIn, is_quantized, per_signature, quantize, quantize_through
+from torch2tfl.quantize import is_quantized
 from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, Verdict
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
-from torch2tfl.sources import preparation
-from torch2tfl.sources.real_data import divided
 from torch2tfl.sources.source import Source
 from torch2tfl.targets import Consequence, Runtime, Target, choose, clients
-from torch2tfl.tasks import PICTURES, records_of, task_in
+from torch2tfl.tasks.ultralytics import is_ultralytics
 from torch2tfl.transforms import run_passes
-from torch2tfl.verification import Background, matched, verify_signatures
+from torch2tfl.verification import Background
 
 FEW_SAMPLES = 4
 WHOLE = "the whole model"  # goes through the stages beside the signatures, until it has calibrated them
@@ -102,19 +102,19 @@ def check(source: Source, options: Options, progress: Progress = lambda *_: None
 def verify(
     source: Source, file: ModelFile, settings: VerifyOptions, calibration: Calibration = None, task: Task | None = None
 ) -> Report:
-    recorded = task_in(file.path)
-    source, calibration = preparation.to_verify(source, calibration, file, task, recorded)
+    recorded = tasks.task_in(file.path)
+    source, calibration = sources.to_verify(source, calibration, file, task, recorded)
     if isinstance(model := source.model, Generator):
         if (key := model.judged_on) not in file.signatures or calibration is None:
             return model.verify(file, settings)
-        own = per_signature(calibration, list(file.signatures))[key]
-        with divided(own, None, {key: file.signatures[key].interface}, False, ()) as data:
+        own = quantize.per_signature(calibration, list(file.signatures))[key]
+        with sources.divided(own, None, {key: file.signatures[key].interface}, False, ()) as data:
             return model.verify_on(file, settings, data.background.samples[key])
     subject = _subject(source)
-    interfaces = {key: one.interface for key, one in matched(subject.exportables(False), file).items()}
+    interfaces = {key: one.interface for key, one in verification.matched(subject.exportables(False), file).items()}
     # Only a file that was made for this task has the inputs and outputs that its answers are read from.
     judging = source.task if type(source.task) is type(recorded) else None
-    with divided(calibration, judging, interfaces, False, interfaces if file.has_branches else ()) as data:
+    with sources.divided(calibration, judging, interfaces, False, interfaces if file.has_branches else ()) as data:
         return subject.judge(file, settings, data.background)
 
 
@@ -141,7 +141,11 @@ def _subject(source: Source) -> _Subject:
         )
     example = source.args, source.kwargs
     found = as_exportables(source.model, any(example))
-    judge = functools.partial(verify_signatures, found, example, pairing=source.task.pairing() if source.task else None)
+
+    def judge(file: ModelFile, settings: VerifyOptions, known: Background) -> Report:
+        pairing = source.task.pairing() if source.task else None
+        return verification.verify_signatures(found, example, file, settings, known, pairing)
+
     return _Subject(title_of(found), lambda static: found, judge, example, source.dynamic_shapes)
 
 
@@ -149,7 +153,8 @@ class _Run:
     """From a source to a file. With `persevere`, a stage's refusal is noted, and the rest of the model goes on."""
 
     def __init__(self, source: Source, options: Options, progress: Progress, persevere: bool) -> None:
-        source, options = preparation.to_convert(source, options)
+        if options.task or is_ultralytics(source.model):  # any other model is converted as it is
+            source, options = sources.to_convert(source, options)
         self.task, self.files = source.task, source.files
         integer_only = bool(options.quantization and options.quantization.integer_only)
         self.subject = _subject(source)
@@ -201,12 +206,13 @@ class _Run:
         if self.summary and len(graphs) > 1:
             captured.pop(WHOLE, None)
             self.summary = replace(self.summary, float_bytes=lowering.weight_bytes(captured))
-        if self.task and self.task.medium is PICTURES:
+        if self.task and self.task.medium is tasks.PICTURES:
             graphs = {key: lowering.with_exact_pixels(one, self.interfaces[key]) for key, one in graphs.items()}
         with self.stage("serialize"):
-            records = records_of(self.task, subject.name) if self.task else {}
+            records = tasks.records_of(self.task, subject.name) if self.task else {}
             parts = {key: _write({key: graphs[key]}, self.interfaces, target) for key in self.apart}
-            files = {**self.files, **{part_name(key): part.path.read_bytes() for key, (part, _) in parts.items()}}
+            held = {generation.part_name(key): part.path.read_bytes() for key, (part, _) in parts.items()}
+            files = {**self.files, **held}
             graphs = {key: graph for key, graph in graphs.items() if key not in parts}
             file, self.origins = _write(graphs, self.interfaces, target, records=records, files=files)
         with self.stage("check the target") if target.devices else contextlib.nullcontext():
@@ -234,22 +240,26 @@ class _Run:
             self.counts += one.counts
         return {key: lowering.transposed_at_boundary(one.graph, self.interfaces[key]) for key, one in lowered.items()}
 
-    def _stand_in(self, whole: WholeModel, graph: Graph) -> StandIn:
+    def _stand_in(self, whole: WholeModel, graph: Graph) -> quantize.StandIn:
         self.notices += whole.notices
         del self.output_specs[WHOLE]
-        host = Host(functools.partial(_runner, interface=self.interfaces.pop(WHOLE)), self.progress, [])
-        return StandIn(graph, whole.samples, whole.held_out, host)
+        host = quantize.Host(functools.partial(_runner, interface=self.interfaces.pop(WHOLE)), self.progress, [])
+        return quantize.StandIn(graph, whole.samples, whole.held_out, host)
 
-    def _quantized(self, graphs: dict[str, Graph], stand_in: StandIn | None) -> dict[str, Graph]:
+    def _quantized(self, graphs: dict[str, Graph], stand_in: quantize.StandIn | None) -> dict[str, Graph]:
         task, asked, samples, hosts = self.task, self.options.quantization, {}, {}
+        if not (asked or self.options.calibration is not None or any(map(is_quantized, graphs.values()))):
+            return graphs
         calibrates = _calibrates(asked)
         only_verifies = not (asked or self.persevere) and bool(self.options.verification)
         branching = [key for key, graph in graphs.items() if any(node.op is tfl.if_ for node in graph.walk())]
         try:
             if stand_in and asked:
-                graphs, self.summary = quantize_through(stand_in, graphs, asked, self.target.kernels)
+                graphs, self.summary = quantize.quantize_through(stand_in, graphs, asked, self.target.kernels)
                 return graphs
-            with divided(self.options.calibration, task, self.interfaces, calibrates, branching, self.progress) as data:
+            with sources.divided(
+                self.options.calibration, task, self.interfaces, calibrates, branching, self.progress
+            ) as data:
                 self.background = data.background
                 few = [notice for given in data.calibration.values() for notice in _on_few_samples(given, asked)]
                 self.notices += few or data.notices
@@ -259,8 +269,10 @@ class _Run:
                     samples[key] = given.mapped(fitted) if given and not only_verifies else None
                     random = [i for i, y in enumerate(interface.outputs.tensors) if y.name in interface.random_outputs]
                     load = functools.partial(_runner, interface=interface)
-                    hosts[key] = Host(load, self.progress, random, bool(task and task.float_outputs), bool(task))
-                graphs, self.summary = quantize(graphs, asked, self.target.kernels, samples, hosts)
+                    hosts[key] = quantize.Host(
+                        load, self.progress, random, bool(task and task.float_outputs), bool(task)
+                    )
+                graphs, self.summary = quantize.quantize(graphs, asked, self.target.kernels, samples, hosts)
         except ConversionError as error:
             if not self.persevere:
                 raise
@@ -298,7 +310,7 @@ def _calibrates(asked: Quantization | None) -> bool:
     return bool(asked and (asked.min_snr or any(mode.bits for mode in asked.modes)))
 
 
-def _on_few_samples(samples: Samples | None, quantization: Quantization | None) -> list[str]:
+def _on_few_samples(samples: quantize.Samples | None, quantization: Quantization | None) -> list[str]:
     if not (samples and len(samples) < FEW_SAMPLES and quantization and any(x.integer for x in quantization.modes)):
         return []
     count = counted(len(samples), "sample")

@@ -18,7 +18,8 @@ from torch2tfl.results import Verdict, to_json
 from torch2tfl.results import description as results
 from torch2tfl.results.description import Description, PortFacts, SignatureFacts, TensorFacts, WeightFacts
 from torch2tfl.runtime import Entry, Port, entries_of
-from torch2tfl.targets import RUNTIMES, by_tensor_name
+from torch2tfl.targets import by_tensor_name
+from torch2tfl.targets.runtimes import RUNTIMES
 
 
 def describe(path: Path, *, graph: bool = False, time: bool = False) -> Description:

@@ -22,8 +22,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimConstraints, ShapeEnv, ShapeGuardPythonPrinter
 
 from torch2tfl.errors import Problem
-from torch2tfl.pytorch import ao
-from torch2tfl.pytorch.decisions import following_decisions
+from torch2tfl.pytorch import ao, decisions
 from torch2tfl.pytorch.export_patches import export_patches
 from torch2tfl.pytorch.forward_monitor import Changes, monitored
 from torch2tfl.pytorch.holders import Owner
@@ -71,7 +70,7 @@ def _export(
         stack.enter_context(_called(module))
         grids = stack.enter_context(ao.as_floats(module))
         changes = stack.enter_context(monitored(module))
-        checks = stack.enter_context(following_decisions(module, changes, grids)) if with_decisions else []
+        checks = stack.enter_context(decisions.following_decisions(module, changes, grids)) if with_decisions else []
         if dynamic_shapes is not None:
             stack.enter_context(_guard_origins(module))
             # The solver only words export's suggested fixes, and fails on some guards after the graph is complete.

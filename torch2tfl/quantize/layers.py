@@ -9,6 +9,7 @@ from torch import Tensor
 from torch2tfl.ir import SLAB, Constant, Graph, Layout, Node, SlabReader, Value
 from torch2tfl.ops import tfl
 from torch2tfl.ops.layers import padded_nchw, window_of
+from torch2tfl.ops.quantized import PACKED
 
 WIDEST_BLOCK = 576  # inputs whose correlations are tracked together; time and memory grow with it
 Readers = dict[Value, list[Node | None]]  # None stands for being an output, or for a reader in another signature
@@ -22,6 +23,15 @@ def weights_of(node: Node) -> Constant | None:
         return node.x if is_table and node.x.dtype == torch.float32 and node.x.shape[1] >= SMALLEST_TABLE else None
     known = node.op.is_layer and all(x is None or isinstance(x, Constant) for x in (node.filter, node.bias))
     return node.filter if known and node.filter.numel() else None
+
+
+def is_quantized(graph: Graph) -> bool:
+    return any(node.op is tfl.fake_quantize or is_packed(node, *PACKED) for node in graph.walk())
+
+
+def is_packed(node: Node, *kinds: str) -> bool:
+    weights = weights_of(node)
+    return bool(weights and weights.name.endswith(kinds))
 
 
 def groups_of(node: Node) -> int:

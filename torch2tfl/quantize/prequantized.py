@@ -8,21 +8,12 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Encoding, Graph, Node, Scale, Value
 from torch2tfl.ops import tfl
 from torch2tfl.ops.quantization_support import QuantizedKernels
-from torch2tfl.ops.quantized import PACKED, PACKED_FLOAT16, PACKED_INT8
+from torch2tfl.ops.quantized import PACKED_FLOAT16, PACKED_INT8
 from torch2tfl.options import DYNAMIC_INT8, FLOAT, FP16, INT8, INT16X8, WEIGHTS_ONLY, Mode
-from torch2tfl.quantize.layers import as_filter, as_matrix, floats, groups_of, readers_in, weights_of
+from torch2tfl.quantize.layers import as_filter, as_matrix, floats, groups_of, is_packed, readers_in, weights_of
 from torch2tfl.quantize.plan import Choice, Plan, touches_floats
 from torch2tfl.quantize.ranges import encoding_of
 from torch2tfl.quantize.weights import encoded
-
-
-def is_quantized(graph: Graph) -> bool:
-    return any(node.op is tfl.fake_quantize or _is_packed(node, *PACKED) for node in graph.walk())
-
-
-def _is_packed(node: Node, *kinds: str) -> bool:
-    weights = weights_of(node)
-    return bool(weights and weights.name.endswith(kinds))
 
 
 class Prequantized:
@@ -76,9 +67,9 @@ class Prequantized:
 
     def _with_floats(self, node: Node, reason: str) -> Choice:
         reason, weights, kernel = reason if self._static else "", weights_of(node), self._kernels.of(node)
-        if _is_packed(node, PACKED_FLOAT16):
+        if is_packed(node, PACKED_FLOAT16):
             return Choice(FP16, reason)
-        if not (weights and _is_packed(node, PACKED_INT8)) or (self._static and not self._kernels.hybrid):
+        if not (weights and is_packed(node, PACKED_INT8)) or (self._static and not self._kernels.hybrid):
             return Choice(FLOAT, reason)
         if not self._filters.setdefault(weights, _on_grid(node, weights)):
             return Choice(FLOAT, "the weights are not symmetric 8-bit integers")

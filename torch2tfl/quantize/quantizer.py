@@ -16,9 +16,9 @@ from torch2tfl.quantize.emitter import Recipe, emit
 from torch2tfl.quantize.error_budget import Budget, Call
 from torch2tfl.quantize.hadamard import rotation
 from torch2tfl.quantize.integer_forms import FOR_INTEGERS, FOR_INTEGERS_ONLY
-from torch2tfl.quantize.layers import floats, path_of
+from torch2tfl.quantize.layers import floats, is_quantized, path_of
 from torch2tfl.quantize.plan import Plan, Planner
-from torch2tfl.quantize.prequantized import Prequantized, is_quantized
+from torch2tfl.quantize.prequantized import Prequantized
 from torch2tfl.quantize.ranges import Ranges
 from torch2tfl.quantize.smoothing import smoothing, smoothing_of_inputs, smoothing_without_data
 from torch2tfl.quantize.standardizing import standardizing

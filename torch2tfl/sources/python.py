@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import operator
+import statistics  # noqa: F401 - verification and torch import it later, when a file beside the model could stand in
 import sys
 from collections.abc import Mapping
 from pathlib import Path

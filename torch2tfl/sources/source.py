@@ -1,11 +1,13 @@
 """A model with its example arguments, as the pipeline takes it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch2tfl import tasks
 from torch2tfl.sources.versions import untested_versions
-from torch2tfl.tasks import BaseTask
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Source:
     notices: list[str] = field(default_factory=untested_versions)
     get_calibration: Callable[[], Any] | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)  # for the zip at the end of the file. A task has its own.
-    task: BaseTask | None = None  # that the model has been wrapped for, or before that, of the file to verify
+    task: tasks.BaseTask | None = None  # that the model has been wrapped for, or before that, of the file to verify
     precise: Sequence[str] = ()  # as in `tasks.Wrapped`
     location: str = ""  # this and the next three are as in `tasks.Given`
     weights: Any = None

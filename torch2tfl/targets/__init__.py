@@ -4,10 +4,5 @@ A target's rewrites (`target.py` in its package) work on the TFL graph. Its limi
 written file, so that they apply to any converter's.
 """
 
-from torch2tfl.targets.gpu.limits import ACCELERATOR, CLASSIC
 from torch2tfl.targets.limits import Consequence, Runtime, by_tensor_name
-from torch2tfl.targets.micro.limits import MICRO
-from torch2tfl.targets.old.limits import OLD
 from torch2tfl.targets.target import Target, choose
-
-RUNTIMES = (ACCELERATOR, CLASSIC, MICRO, OLD)  # those that `inspect` holds a file against

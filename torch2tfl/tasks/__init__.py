@@ -12,9 +12,24 @@ halves, and `base.py` describes each method.
   has several signatures, overrides `run` and `calibration_inputs`.
 """
 
-from torch2tfl.tasks.answers import Answer, Box, Class
-from torch2tfl.tasks.base import BaseTask, Call, Conversation, Given, Measure, Wrapped
-from torch2tfl.tasks.bundles import in_bundle, is_bundle
-from torch2tfl.tasks.record import caller, records_of, task_in
-from torch2tfl.tasks.registry import recognised, task_for
-from torch2tfl.tasks.samples import MEDIA, PICTURES, Sample, TaskSamples, files_in, sample_of, samples_in
+from typing import TYPE_CHECKING
+
+from torch2tfl.overheads import on_first_use
+
+if TYPE_CHECKING:
+    from torch2tfl.tasks.answers import Answer, Box, Class
+    from torch2tfl.tasks.base import BaseTask, Call, Conversation, Given, Measure, Wrapped
+    from torch2tfl.tasks.bundles import in_bundle, is_bundle
+    from torch2tfl.tasks.record import caller, records_of, task_in
+    from torch2tfl.tasks.registry import recognised, task_for
+    from torch2tfl.tasks.samples import MEDIA, PICTURES, Sample, TaskSamples, files_in, sample_of, samples_in
+else:
+    __getattr__ = on_first_use(
+        __name__,
+        answers=["Answer", "Box", "Class"],
+        base=["BaseTask", "Call", "Conversation", "Given", "Measure", "Wrapped"],
+        bundles=["in_bundle", "is_bundle"],
+        record=["caller", "records_of", "task_in"],
+        registry=["recognised", "task_for"],
+        samples=["MEDIA", "PICTURES", "Sample", "TaskSamples", "files_in", "sample_of", "samples_in"],
+    )

@@ -4,7 +4,20 @@
 in a task's own measure.
 """
 
-from torch2tfl.verification import snr, tolerance
-from torch2tfl.verification.answers import Exam, Question
-from torch2tfl.verification.reference import widened
-from torch2tfl.verification.signatures import Background, matched, verify_signatures
+from typing import TYPE_CHECKING
+
+from torch2tfl.overheads import on_first_use
+
+if TYPE_CHECKING:
+    from torch2tfl.verification.answers import Exam, Question
+    from torch2tfl.verification.job import Background
+    from torch2tfl.verification.reference import widened
+    from torch2tfl.verification.signatures import matched, verify_signatures
+else:
+    __getattr__ = on_first_use(
+        __name__,
+        answers=["Exam", "Question"],
+        job=["Background"],
+        reference=["widened"],
+        signatures=["matched", "verify_signatures"],
+    )

@@ -1,7 +1,8 @@
-"""What one signature's verification is given."""
+"""What verification is given, for a file and for one of its signatures."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,7 +12,21 @@ from torch2tfl.ir import Origin
 from torch2tfl.options import VerifyOptions
 from torch2tfl.runtime import ModelFile, Runner, Session
 
+if TYPE_CHECKING:
+    from torch2tfl.verification.answers import Exam
+
 Pairing = Callable[[dict[str, Tensor], dict[str, Tensor]], tuple[dict[str, Tensor], dict[str, Tensor]]]
+RealInputs = Mapping[str, Sequence[Sequence[Tensor]]]
+
+
+@dataclass(frozen=True)
+class Background:
+    """What is known apart from the source and the file. `Job` says what each is for."""
+
+    samples: RealInputs = field(default_factory=dict)
+    spare_samples: RealInputs = field(default_factory=dict)
+    origins: Sequence[Sequence[Origin]] = ()
+    exam: "Exam | None" = None
 
 
 @dataclass(frozen=True)

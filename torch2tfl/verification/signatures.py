@@ -1,39 +1,25 @@
 """Verifying each signature of a file, in the state that the others leave."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import cast
 
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 
 from torch2tfl.capture import Exportable, example_tensors, name_of, rejection
 from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.metadata import DEFAULT_SIGNATURE
-from torch2tfl.ir import Origin
 from torch2tfl.options import VerifyOptions
 from torch2tfl.pytorch import in_eval_mode, replace_tensors
 from torch2tfl.results import Report, Ways
 from torch2tfl.runtime import ModelFile, Runner, Session
-from torch2tfl.verification.answers import Exam, Grade, graded
-from torch2tfl.verification.job import Job, Pairing
+from torch2tfl.verification.answers import Grade, graded
+from torch2tfl.verification.job import Background, Job, Pairing
 from torch2tfl.verification.reference import Arguments, ModelError, Reference, widened
 from torch2tfl.verification.verifier import verify_signature
 
 _ALIKE = "PyTorch's answers to these samples are too alike to vouch for the file, so the ratios decide."
-
-RealInputs = Mapping[str, Sequence[Sequence[Tensor]]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Background:
-    """What is known apart from the source and the file. `Job` says what each is for."""
-
-    samples: RealInputs = dataclasses.field(default_factory=dict)
-    spare_samples: RealInputs = dataclasses.field(default_factory=dict)
-    origins: Sequence[Sequence[Origin]] = ()
-    exam: Exam | None = None
 
 
 def matched(sources: Mapping[str, Exportable], file: ModelFile) -> dict[str, Runner]:

@@ -6,5 +6,16 @@ statement that both reach with variables that differ only in their tensors. A lo
 end is rolled: one round is traced on fresh values. `branches` says how a program holds all that.
 """
 
-from torch2tfl.pytorch.decisions.branches import ANYWHERE, Branch, Loop, Undecidable, branch_of, sources_of, way_of
-from torch2tfl.pytorch.decisions.exploration import following_decisions
+from typing import TYPE_CHECKING
+
+from torch2tfl.overheads import on_first_use
+
+if TYPE_CHECKING:
+    from torch2tfl.pytorch.decisions.branches import ANYWHERE, Branch, Loop, Undecidable, branch_of, sources_of, way_of
+    from torch2tfl.pytorch.decisions.exploration import following_decisions
+else:
+    __getattr__ = on_first_use(
+        __name__,
+        branches=["ANYWHERE", "Branch", "Loop", "Undecidable", "branch_of", "sources_of", "way_of"],
+        exploration=["following_decisions"],
+    )
