@@ -40,7 +40,7 @@ def test_the_callers_threshold_comes_back(own, inside):
     gc.set_threshold(own, 5, 6)
     try:
         with pytest.raises(KeyError), rare_collections():
-            assert gc.get_threshold() == (inside, 5, 6)
+            assert gc.get_threshold()[0] == inside
             raise KeyError
         assert gc.get_threshold() == (own, 5, 6)
     finally:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 YOUNG_OBJECTS = 50_000  # between collections
+_BETWEEN_FULL = 1000  # collections of the middle generation, so that one which is nearly due waits
 
 
 def on_first_use(package: str, **names: Sequence[str]) -> Callable[[str], Any]:
@@ -28,5 +29,6 @@ def rare_collections() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if 0 < usual[0] < YOUNG_OBJECTS:  # else the caller, or another thread, has seen to it
             stack.callback(gc.set_threshold, *usual)
-            gc.set_threshold(YOUNG_OBJECTS)
+            stack.callback(gc.collect, 0)  # or the next allocation would start one, of whichever generation is due
+            gc.set_threshold(YOUNG_OBJECTS, usual[1], max(usual[2], _BETWEEN_FULL))
         yield

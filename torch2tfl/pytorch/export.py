@@ -24,6 +24,7 @@ from torch.fx.experimental.symbolic_shapes import DimConstraints, ShapeEnv, Shap
 from torch2tfl.errors import Problem
 from torch2tfl.pytorch import ao, decisions
 from torch2tfl.pytorch.export_patches import export_patches
+from torch2tfl.pytorch.export_shortcuts import export_shortcuts
 from torch2tfl.pytorch.forward_monitor import Changes, monitored
 from torch2tfl.pytorch.holders import Owner
 from torch2tfl.pytorch.locations import in_model_code, locate
@@ -64,6 +65,7 @@ def _export(
     with contextlib.ExitStack() as stack:
         stack.enter_context(in_eval_mode(module, Owner.USER))
         stack.enter_context(export_patches())
+        stack.enter_context(export_shortcuts())
         stack.enter_context(vmap_patches())
         stack.enter_context(module_casts())
         stack.enter_context(_quiet())
