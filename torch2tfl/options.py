@@ -16,6 +16,7 @@ OLD_MINORS = range(14, 22)  # of TensorFlow Lite 2. All are held to the limits o
 AUTO, TEXT_GENERATION = "auto", "text-generation"
 LANGUAGE_TASKS = ("image-text-to-text", TEXT_GENERATION)
 WEIGHTS_ALONE = "a language model has only its weights quantized: use fp16, dynamic-int8 or dynamic-int4"
+UNVERIFIABLE = "a language model cannot be verified in fp16 arithmetic. Convert it without that."
 # Each is a module in `tasks/`. `auto` takes the first that recognises the model.
 TASKS = (
     "image-classification",
@@ -123,6 +124,8 @@ class Quantization:
         object.__setattr__(self, "min_snr", self.min_snr and float(self.min_snr))
         if self.integer_only and not all(mode.integer for mode in self.modes):
             raise ConversionError("integer-only needs int8 or int16x8, for every layer")
+        if self.fp16_arithmetic and any(mode.integer for mode in self.modes):
+            raise ConversionError("fp16 arithmetic is for float activations: use fp16, dynamic-int8 or dynamic-int4")
 
     @property
     def modes(self) -> list[Mode]:
@@ -249,6 +252,8 @@ class Options:
             lengths: dict[str, Any] = {key: n for key in ("context", "prefill") if (n := getattr(self.language, key))}
             object.__setattr__(self, "task", replace(task or Task(TEXT_GENERATION), **lengths))
         _check_target(self.target, self.min_runtime)
+        if self.target == "micro" and self.quantization and self.quantization.fp16_arithmetic:
+            raise ConversionError("TFLite Micro has no fp16 arithmetic. Use int8, or no quantization.")
 
     @property
     def quantization(self) -> Quantization | None:

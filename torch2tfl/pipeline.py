@@ -67,7 +67,8 @@ def convert(source: Source, options: Options, progress: Progress = lambda *_: No
     if settings := options.verification:
         settings = replace(settings, budget=options.quantization.min_snr if options.quantization else None)
         with run.stage("verify"):
-            report = subject.judge(file, settings, replace(run.background, origins=run.origins))
+            known = replace(run.background, origins=run.origins)
+            report = verification.in_each_precision(file, lambda x: subject.judge(x, settings, known), settings.budget)
             # Without rounding, a fault shows for what it is. A model that came quantized has no such form.
             if report.uneven and not any(map(is_quantized, run.floats.values())):
                 unrounded = subject.judge(run.in_float(), VerifyOptions(trials=0, seed=settings.seed), Background())
@@ -104,18 +105,19 @@ def verify(
 ) -> Report:
     recorded = tasks.task_in(file.path)
     source, calibration = sources.to_verify(source, calibration, file, task, recorded)
+    judged = functools.partial(verification.in_each_precision, file)
     if isinstance(model := source.model, Generator):
         if (key := model.judged_on) not in file.signatures or calibration is None:
-            return model.verify(file, settings)
+            return judged(lambda x: model.verify(x, settings))
         own = quantize.per_signature(calibration, list(file.signatures))[key]
         with sources.divided(own, None, {key: file.signatures[key].interface}, False, ()) as data:
-            return model.verify_on(file, settings, data.background.samples[key])
+            return judged(lambda x: model.verify_on(x, settings, data.background.samples[key]))
     subject = _subject(source)
     interfaces = {key: one.interface for key, one in verification.matched(subject.exportables(False), file).items()}
     # Only a file that was made for this task has the inputs and outputs that its answers are read from.
     judging = source.task if type(source.task) is type(recorded) else None
     with sources.divided(calibration, judging, interfaces, False, interfaces if file.has_branches else ()) as data:
-        return subject.judge(file, settings, data.background)
+        return judged(lambda x: subject.judge(x, settings, data.background))
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,8 @@ class _Run:
         integer_only = bool(options.quantization and options.quantization.integer_only)
         self.subject = _subject(source)
         self.apart = source.model.apart if isinstance(source.model, Generator) else ()
-        self.target = choose(options.target, options.min_runtime, integer_only)
+        self.float16 = bool(options.quantization and options.quantization.fp16_arithmetic)
+        self.target = choose(options.target, options.min_runtime, integer_only, self.float16)
         self.options, self.progress, self.persevere = options, progress, persevere
         self.seconds: dict[str, float] = {}
         self.problems: list[Problem] = []
@@ -187,7 +190,8 @@ class _Run:
             self._refuse([Problem("", hint)] * mode.blockwise)
         with self.stage("capture"):
             whole = subject.whole() if _calibrates(quantization) else None
-            found = {**subject.exportables(bool(target.devices)), **({WHOLE: whole.program} if whole else {})}.items()
+            static = self.options.target != "cpu" or self.options.min_runtime is not None
+            found = {**subject.exportables(static), **({WHOLE: whole.program} if whole else {})}.items()
             self.exportables = {key: one.program if isinstance(one, Captured) else one for key, one in found}
             shapes = subject.dynamic_shapes if self.options.dynamic_shapes is None else self.options.dynamic_shapes
             captured = {key: x if isinstance(x, Captured) else capture(x, *subject.example, shapes) for key, x in found}
@@ -210,6 +214,7 @@ class _Run:
             graphs = {key: lowering.with_exact_pixels(one, self.interfaces[key]) for key, one in graphs.items()}
         with self.stage("serialize"):
             records = tasks.records_of(self.task, subject.name) if self.task else {}
+            records |= {metadata.PRECISION_KEY: metadata.FLOAT16_PERMISSION} if self.float16 else {}
             parts = {key: _write({key: graphs[key]}, self.interfaces, target) for key in self.apart}
             held = {generation.part_name(key): part.path.read_bytes() for key, (part, _) in parts.items()}
             files = {**self.files, **held}

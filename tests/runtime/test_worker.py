@@ -104,6 +104,8 @@ def test_a_crash_on_closing_is_raised():
 
 def test_an_exception_is_passed_on_and_the_worker_is_kept():
     gc.collect()  # so that no earlier test's worker comes back in between
+    while worker._idle:  # one that has computed in float16 has torch
+        worker._idle.pop().discard()
     first, empty = worker_pid(), Isolated(list)
     with pytest.raises(IndexError):
         empty.call("pop")

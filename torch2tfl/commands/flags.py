@@ -97,6 +97,12 @@ quantize_options = _options(
     option("--boundary", type=Choice(list(records.BOUNDARIES)), help="The dtype of float inputs and outputs."),
     option("--block-size", type=int, help="How many 4-bit weights share a scale.  [default: 32]"),
     option("--integer-only", is_flag=True, default=None, help="Refuse to leave any operator in float."),
+    option(
+        "--fp16-arithmetic",
+        is_flag=True,
+        default=None,
+        help="Permit a phone's CPU to compute in float16. Alone, it implies --quantize fp16.",
+    ),
 )
 output_options = _options(
     option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output."),
@@ -137,7 +143,7 @@ def take_settings(options: dict[str, Any]) -> VerifyOptions:
 
 
 def _take_quantization(options: dict[str, Any]) -> Quantization | None:
-    mode = options.pop("quantize")
+    mode = options.pop("quantize") or (records.FP16.name if options.get("fp16_arithmetic") else None)
     given = {name: value for name, value in _take(options, Quantization).items() if value not in (None, ())}
     if mode is None:
         if given:
@@ -184,12 +190,14 @@ def take_options(given: dict[str, Any], out: str = "") -> Options:
     if generates:
         if quantization and any(mode.integer for mode in quantization.modes):
             raise WrongUsage(records.WEIGHTS_ALONE)
+        if quantization and quantization.fp16_arithmetic:
+            raise WrongUsage(records.UNVERIFIABLE)
         if given["channels_last"] or given["inputs"]:
             raise WrongUsage("a language model's inputs follow from --context and --prefill, and hold no image")
     try:
         return Options(**_take(given, Options))
     except ConversionError as error:
-        raise WrongUsage(f"--min-runtime: {error}") from None
+        raise WrongUsage(f"--min-runtime: {error}" if "runtime" in str(error) else str(error)) from None
 
 
 def take_arguments(given: dict[str, Any]) -> Arguments:

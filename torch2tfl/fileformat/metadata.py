@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from torch2tfl.fileformat.size_guards import Expression
 
 KEY = "torch2tfl"
 KERNELS_KEY = "torch2tfl.kernels"  # only in a file whose target has no XNNPACK: the kernels to verify and call it with
+PRECISION_KEY, FLOAT16_PERMISSION = "reduced_precision_support", b"fp16accfp16"  # LiteRT's own entry
 TASK_KEY = "torch2tfl.task"  # the record of `tasks/record.py`
 VERSION = 2  # adds channels last. A record without that is written as version 1, which every release reads.
 DEFAULT_SIGNATURE = "serving_default"
@@ -188,3 +190,8 @@ def _axis(entry: Any) -> int | Axis | None:
     if isinstance(entry, dict):
         return Axis(str(entry["size"]), int(entry.get("scale", 1)), int(entry.get("offset", 0)))
     return None if entry is None else int(entry)
+
+
+def permits_float16(entries: Mapping[str, memoryview]) -> bool:
+    """As XNNPACK reads the entry: it lists float16 among the types to compute in, and as the one to sum in."""
+    return bool(re.fullmatch(rb"(bf16)*fp16(fp16|bf16)*accfp16", entries.get(PRECISION_KEY, b"")))

@@ -19,6 +19,7 @@ from torch2tfl.results import description as results
 from torch2tfl.results.description import Description, PortFacts, SignatureFacts, TensorFacts, WeightFacts
 from torch2tfl.runtime import Entry, Port, entries_of
 from torch2tfl.targets import by_tensor_name
+from torch2tfl.targets.float16.limits import FLOAT16
 from torch2tfl.targets.runtimes import RUNTIMES
 
 
@@ -37,7 +38,8 @@ def describe(path: Path, *, graph: bool = False, time: bool = False) -> Descript
         notices.append("some weights lie in other files, and are not counted")
     for name, timing in timings(path, {name: one.macs for name, one in signatures.items()}).items() if time else ():
         signatures[name] = replace(signatures[name], timing=timing)
-    quantization = results.QuantizationFacts([mode for mode, _ in modes.most_common()], dict(by_dtype))
+    permits = metadata.permits_float16(file.metadata)
+    quantization = results.QuantizationFacts([mode for mode, _ in modes.most_common()], dict(by_dtype), permits)
     operators = dict(Counter(op.label for op in file.operators()).most_common())
     subgraphs = [*map(_subgraph, file.subgraphs)] if graph else None
     verdicts = verdicts_on(file)
@@ -47,8 +49,9 @@ def describe(path: Path, *, graph: bool = False, time: bool = False) -> Descript
 
 
 def verdicts_on(file: File) -> list[Verdict]:
+    runtimes = [*RUNTIMES, *[FLOAT16] * metadata.permits_float16(file.metadata)]
     with np.errstate(all="ignore"):
-        return [runtime.verdict(file, by_tensor_name) for runtime in RUNTIMES]
+        return [runtime.verdict(file, by_tensor_name) for runtime in runtimes]
 
 
 def _signatures(file: File, entries: dict[str, Entry], notices: list[str]) -> dict[str, SignatureFacts]:

@@ -38,6 +38,7 @@ class _Printer:
         modes = description.quantization.modes
         parts = [size_text(description.bytes), counted(sum(description.operators.values()), "operator")]
         parts.append(f"quantized as {', '.join(modes)}" if modes else "not quantized")
+        parts += ["permits float16 arithmetic"] * description.quantization.fp16_arithmetic
         print_text(f"{one_line(description.file)}: {', '.join(parts)}")
 
     def signature(self, name: str, signature: SignatureFacts) -> None:

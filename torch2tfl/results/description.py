@@ -51,6 +51,7 @@ class WeightFacts:
 class QuantizationFacts:
     modes: list[str]
     weight_bytes: dict[str, int]  # by dtype
+    fp16_arithmetic: bool = False  # the file permits it
 
 
 @dataclass(frozen=True)

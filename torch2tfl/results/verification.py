@@ -90,6 +90,7 @@ class Report:
     ways: Ways | None = None  # of a file with IF
     uneven: bool = False  # a quantized file is far worse where a size is 1, which may be no matter of rounding
     task: TaskReport | None = None  # of a file with a task, given real data
+    fp16_arithmetic: bool = False  # the file permits it, and these figures were computed so
 
     def __bool__(self) -> bool:
         return not self.failures
@@ -108,9 +109,10 @@ class Report:
     @property
     def basis(self) -> str:
         """How a quantized file was judged."""
+        judged = "judged in float16 arithmetic" if self.fp16_arithmetic else "judged as quantized"
         if self.task and self.task.decisive:
-            return "judged as quantized: the answers decide, and not the ratios"
-        text = f"judged as quantized: {self.min_snr_db:g} dB or more passes"
+            return f"{judged}: the answers decide, and not the ratios"
+        text = f"{judged}: {self.min_snr_db:g} dB or more passes"
         if self.real_inputs or self.generation:
             return text
         return f"{text}. The figures come from the example and random data alone: real data may fare worse"

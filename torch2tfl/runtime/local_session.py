@@ -24,12 +24,12 @@ class LocalSession:
         options["experimental_op_resolver_type"] = OpResolverType[RESOLVERS[kernels]]
         if kernels == "reference":  # they stand for TFLite Micro's, which never overwrite an input
             options["experimental_preserve_all_tensors"] = True
-        with _as_refusal("load"):
+        with as_refusal("load"):
             self._interpreter = Interpreter(model_path=str(path), num_threads=threads or default_threads(), **options)
         self._runners: dict[str, Any] = {}
 
     def run(self, entry: Entry, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        with _as_refusal("run"):
+        with as_refusal("run"):
             if entry.key:
                 if entry.key not in self._runners:
                     self._runners[entry.key] = self._interpreter.get_signature_runner(entry.key)
@@ -45,7 +45,7 @@ class LocalSession:
     def run_again(self, entry: Entry, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """After `run`, with only these inputs changed. A signature runner would copy all of them."""
         native = self._interpreter._interpreter
-        with _as_refusal("run"):
+        with as_refusal("run"):
             for port in entry.inputs:
                 if port.name in inputs:
                     native.SetTensor(port.index, inputs[port.name], entry.subgraph)
@@ -64,7 +64,7 @@ class LocalSession:
 
     def partitions(self) -> list[tuple[list[int], list[int]]]:
         """The input and output tensors of each part of the first subgraph that XNNPACK has taken."""
-        with _as_refusal("prepare"):
+        with as_refusal("prepare"):
             self._interpreter.allocate_tensors()
             nodes = [node for node in self._interpreter._get_ops_details() if node["op_name"] == "DELEGATE"]
         return [(node["inputs"].tolist(), node["outputs"].tolist()) for node in nodes]
@@ -80,7 +80,7 @@ def default_threads() -> int:
 
 
 @contextlib.contextmanager
-def _as_refusal(verb: str) -> Iterator[None]:
+def as_refusal(verb: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:

@@ -13,7 +13,7 @@ from torch2tfl.runtime.announcement import silence_announcement
 from torch2tfl.runtime.entries import entries_of
 from torch2tfl.runtime.local_session import RESOLVERS, LocalSession
 from torch2tfl.runtime.runner import Runner
-from torch2tfl.runtime.session import Session
+from torch2tfl.runtime.session import IN_FLOAT16, Session
 
 
 class ModelFile:
@@ -62,6 +62,18 @@ class ModelFile:
         return named if named in RESOLVERS else "xnnpack"
 
     @functools.cached_property
+    def permits_float16(self) -> bool:
+        with reading(self.path) as reader:
+            return metadata.permits_float16(reader.metadata())
+
+    def in_float16(self) -> "ModelFile":
+        """The same file, while this object lives, with sessions that compute as a phone does."""
+        twin = ModelFile(self.path)
+        twin.remove.detach()
+        twin.kernels = IN_FLOAT16
+        return twin
+
+    @functools.cached_property
     def session(self) -> Session:
         return self.new_session()
 
@@ -96,7 +108,7 @@ class ModelFile:
     @functools.cached_property
     def quantized_types(self) -> tuple[set[str], set[str]]:
         """The dtypes of its quantized constants, and of its quantized activations."""
-        found: tuple[set[str], set[str]] = set(), set()
+        found: tuple[set[str], set[str]] = set(), {"float16"} if self.permits_float16 else set()
         with reading(self.path) as reader:
             for x in reader.tensors_of_types({"float16", "int4", "int8", "uint8", "int16"}):
                 if x.dtype in ("float16", "int4") or x.scales.size:

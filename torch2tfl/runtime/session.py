@@ -11,9 +11,11 @@ from torch2tfl.runtime.entries import Entry
 from torch2tfl.runtime.local_session import LocalSession, default_threads
 from torch2tfl.runtime.worker import Isolated
 
+IN_FLOAT16 = "float16"
+
 
 class Session:
-    """Its arguments and methods are those of `LocalSession`."""
+    """Its arguments and methods are those of `LocalSession`. `kernels` may also be `IN_FLOAT16`."""
 
     def __init__(self, path: Path, threads: int | None = None, kernels: str = "xnnpack", **options: Any) -> None:
         self._isolated = Isolated(_open, path.absolute(), threads or default_threads(), kernels, options)
@@ -40,5 +42,9 @@ class Session:
         self._isolated.close()
 
 
-def _open(path: Path, threads: int, kernels: str, options: dict[str, Any]) -> LocalSession:
+def _open(path: Path, threads: int, kernels: str, options: dict[str, Any]) -> object:
+    if kernels == IN_FLOAT16:  # the only object that brings torch into a worker
+        from torch2tfl.runtime.float16.session import Float16Session
+
+        return Float16Session(path, threads, keep="experimental_preserve_all_tensors" in options)
     return LocalSession(path, threads, kernels, **options)

@@ -4,7 +4,17 @@ from dataclasses import replace
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.generation import Generator, generates
-from torch2tfl.options import FLOAT, LANGUAGE_TASKS, TEXT_GENERATION, WEIGHTS_ALONE, Calibration, Options, Task, as_task
+from torch2tfl.options import (
+    FLOAT,
+    LANGUAGE_TASKS,
+    TEXT_GENERATION,
+    UNVERIFIABLE,
+    WEIGHTS_ALONE,
+    Calibration,
+    Options,
+    Task,
+    as_task,
+)
 from torch2tfl.runtime import ModelFile
 from torch2tfl.sources import ultralytics
 from torch2tfl.sources.source import Source
@@ -38,6 +48,8 @@ def to_verify(
     source: Source, calibration: Calibration, file: ModelFile, task: Task | None, recorded: BaseTask | None
 ) -> tuple[Source, Calibration]:
     """As it was when the file was made. `recorded` is the file's own task."""
+    if file.permits_float16 and generates(file):
+        raise ConversionError(UNVERIFIABLE)
     if task is None and recorded:
         task, source = recorded.options(), replace(source, task=recorded)
     if task is None and generates(file) and hasattr(source.model, "generate"):
@@ -57,6 +69,8 @@ def _refuse_unfit(task: BaseTask, options: Options) -> None:
     asked = options.quantization
     if asked and task.name in LANGUAGE_TASKS and any(mode.integer for mode in asked.modes):
         raise ConversionError(WEIGHTS_ALONE)
+    if asked and task.name in LANGUAGE_TASKS and asked.fp16_arithmetic:
+        raise ConversionError(UNVERIFIABLE)
     if asked and asked.integer_only and task.float_outputs:
         raise ConversionError(
             f"{task.name} decodes its results in float, so it cannot be integer-only. "

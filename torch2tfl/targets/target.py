@@ -44,8 +44,14 @@ class Target:
         return Target(*(a + b if isinstance(a, tuple) else a & b for a, b in pairs))  # type: ignore[arg-type]
 
 
-def choose(name: str = "cpu", min_runtime: str | None = None, integer_only: bool = False) -> Target:
+def choose(
+    name: str = "cpu", min_runtime: str | None = None, integer_only: bool = False, float16: bool = False
+) -> Target:
     """Every file must suit the builtin kernels too, as those verify it and take what an accelerator leaves."""
     names = [name] * (name != "cpu") + ["old"] * (min_runtime is not None)
     cpu, *others = (importlib.import_module(f"{__package__}.{one}.target") for one in ("cpu", *names))
-    return cpu.around([one.TARGET for one in others], integer_only)
+    targets = [one.TARGET for one in others]
+    if float16:
+        permitted = importlib.import_module(f"{__package__}.float16.target")
+        targets.append(permitted.BESIDE_THE_GPU if name == "gpu" else permitted.TARGET)
+    return cpu.around(targets, integer_only)

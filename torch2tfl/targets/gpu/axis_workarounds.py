@@ -8,8 +8,8 @@ from torch2tfl.ir import Constant, Layout, Node, Replacement, Value, constant, f
 from torch2tfl.ir.sizes import is_one, numel, same, same_shape, static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import expanded, joined, reshaped, resized
+from torch2tfl.targets.float16.masks import mask_depths
 from torch2tfl.targets.gpu.faults import LANES, SPOILERS, is_printable, survives_float32
-from torch2tfl.targets.gpu.float16 import mask_depths
 from torch2tfl.transforms import RuleSet
 from torch2tfl.transforms.expansions.movement import pad_by_joining
 

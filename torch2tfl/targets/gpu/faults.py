@@ -8,8 +8,8 @@ from tflite import ActivationFunctionType as Activation
 
 from torch2tfl.fileformat.reader import File, Operator, Tensor
 from torch2tfl.ops.roles import LAYERS
+from torch2tfl.targets.float16.constant_overflow import LARGEST
 from torch2tfl.targets.gpu import accelerator, operands
-from torch2tfl.targets.gpu.constant_overflow import LARGEST
 from torch2tfl.targets.gpu.operands import BINARY, MOVES, SELECTS, data_of, given, is_fixed, number, size
 from torch2tfl.targets.limits import Finding
 

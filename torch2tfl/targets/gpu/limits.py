@@ -1,7 +1,8 @@
 """The two GPU runtimes."""
 
 from torch2tfl.fileformat.reader import File
-from torch2tfl.targets.gpu import accelerator, classic, constant_overflow, faults
+from torch2tfl.targets.float16 import constant_overflow
+from torch2tfl.targets.gpu import accelerator, classic, faults
 from torch2tfl.targets.gpu.dynamic_sizes import by_cause
 from torch2tfl.targets.limits import Consequence, Finding, Runtime
 

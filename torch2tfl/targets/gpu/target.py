@@ -1,14 +1,14 @@
 """The steps that make a graph suit the GPU, in order."""
 
 from torch2tfl.ops.quantization_support import QuantizedKernels
+from torch2tfl.targets.float16.activation_overflow import overflows
+from torch2tfl.targets.float16.masks import for_float16
+from torch2tfl.targets.float16.norms import with_scaled_norms
 from torch2tfl.targets.gpu import arithmetic, axis_workarounds, four_axes, indexing, layers, quantized
-from torch2tfl.targets.gpu.activation_overflow import overflows
 from torch2tfl.targets.gpu.branches import BOTH_WAYS
-from torch2tfl.targets.gpu.float16 import for_float16
 from torch2tfl.targets.gpu.fusion_barriers import with_barriers
 from torch2tfl.targets.gpu.limits import ACCELERATOR, CLASSIC
 from torch2tfl.targets.gpu.logic import in_floats, with_own_comparisons
-from torch2tfl.targets.gpu.norms import with_scaled_norms
 from torch2tfl.targets.gpu.unrolling import UNROLLING
 from torch2tfl.targets.target import Target
 from torch2tfl.transforms import RuleSet

@@ -5,7 +5,7 @@ import math
 
 from torch2tfl.ir import Constant, Graph, Node, Value
 from torch2tfl.ops import tfl
-from torch2tfl.targets.gpu.constant_overflow import LARGEST
+from torch2tfl.targets.float16.constant_overflow import LARGEST
 from torch2tfl.transforms import RuleSet
 
 ABSORBING = -1e9  # a score that is added to this, or to less, leaves no trace in float32
@@ -62,10 +62,10 @@ def _depths(x: Value, reach: int, seen: set[Value]) -> list[float]:
 def mask_by_selecting(node: Node) -> Value | None:
     """In float16, (1 - mask) * -1e9 is 0 * -inf."""
     for x, depth in (node.inputs, node.inputs[::-1]):
-        if LARGEST < abs(_number(depth)) < math.inf and x.dtype.is_floating_point:
+        if LARGEST < abs(number(depth)) < math.inf and x.dtype.is_floating_point:
             return tfl.select(tfl.equal(x, 0.0), 0.0, node.again())
     return None
 
 
-def _number(x: Value) -> float:
+def number(x: Value) -> float:
     return x.tensor().item() if isinstance(x, Constant) and x.numel() == 1 else math.nan

@@ -11,20 +11,21 @@ from torch import Tensor
 from torch2tfl.errors import Problem
 from torch2tfl.ir import Constant, Graph, Interpreter, InvalidInput, Node, Value
 from torch2tfl.ops import tfl
-from torch2tfl.targets.gpu.constant_overflow import ADVICE, LARGEST
+from torch2tfl.targets.float16.constant_overflow import LARGEST, ON_A_GPU
 from torch2tfl.transforms.masks import is_signal
 
-_HINT = f"On the example, values here exceed {LARGEST:.0f}, the largest float16. {ADVICE}"
+_HINT = f"On the example, values here exceed {LARGEST:.0f}, the largest float16."
 
 
-def overflows(graph: Graph, examples: Sequence[Sequence[Tensor]]) -> list[Problem]:
+def overflows(graph: Graph, examples: Sequence[Sequence[Tensor]], advice: str = ON_A_GPU) -> list[Problem]:
     """Only where an overflow starts. Huge constants are the file's to report, and what follows from them."""
     found: list[Problem] = []
     for example in examples:
         # Verification says what is wrong with an invalid example.
         with torch.no_grad(), torch.random.fork_rng([]), contextlib.suppress(InvalidInput):
             _Watcher(graph, found)(example)
-    return [replace(problem, operator=problem.operator or "an input") for problem in dict.fromkeys(found)]
+    hint = f"{_HINT} {advice}"
+    return [replace(one, operator=one.operator or "an input", hint=hint) for one in dict.fromkeys(found)]
 
 
 class _Watcher(Interpreter):
@@ -48,9 +49,9 @@ class _Watcher(Interpreter):
             self._huge.update(node.outputs)
             constants = (x for value, x in zip(node.inputs, inputs, strict=True) if isinstance(value, Constant))
             if (self._huge - self._unreported).isdisjoint(node.inputs) and not any(map(_is_huge, constants)):
-                self._found.append(node.origin.problem(_HINT))
+                self._found.append(node.origin.problem(""))
         elif not self._unreported.isdisjoint(node.inputs) and node.op is not tfl.shape:
-            self._found.append(node.origin.problem(_HINT))
+            self._found.append(node.origin.problem(""))
         return results
 
 

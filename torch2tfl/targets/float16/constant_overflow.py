@@ -10,14 +10,15 @@ from torch2tfl.targets.gpu.operands import COMPARISONS, MOVES, SELECTS, given
 from torch2tfl.targets.limits import Finding
 
 LARGEST = 65504.0
-ADVICE = "Scale the numbers down, or have the app ask for float32."
+ON_A_GPU = "Scale the numbers down, or have the app ask for float32."
+ON_A_CPU = "Scale the numbers down, or leave out --fp16-arithmetic."
 SLAB = 2**20  # elements
 _BOUNDING = COMPARISONS | {"MAXIMUM", "MINIMUM"}  # as a bound, infinity does what any huge number does
 _DROPPING = {"SOFTMAX", "MAX_POOL_2D", "REDUCE_MAX", "REDUCE_MIN", "ARG_MAX", "TOPK_V2", "EXP", "LOGISTIC"}
 _PASSING = MOVES | SELECTS | {"ADD", "SUB", "PADV2"}
 
 
-def warnings(file: File) -> Iterator[Finding]:
+def warnings(file: File, advice: str = ON_A_GPU) -> Iterator[Finding]:
     """A mask is harmless: it is only moved and added until something drops it."""
     exposed = {y for graph in file.subgraphs for y in graph.outputs}  # where infinity would show
     selected, found, overflows = set[Tensor](), [], operands.once_a_buffer(_overflows)
@@ -29,7 +30,7 @@ def warnings(file: File) -> Iterator[Finding]:
             continue
         exposed.update(inputs)
         if any(map(overflows, inputs)):
-            found.append(Finding(operator, f"A constant here exceeds {LARGEST:.0f}, the largest float16. {ADVICE}"))
+            found.append(Finding(operator, f"A constant here exceeds {LARGEST:.0f}, the largest float16. {advice}"))
     return reversed(found)
 
 

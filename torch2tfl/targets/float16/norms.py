@@ -3,8 +3,12 @@
 With s > 0 from the largest element, the root of (mean(x²) + eps) is that of (mean((sx)²) + s²eps), divided by s. This
 holds for sums too, and through whatever scales, shifts, clamps or reshapes the total, so it matters not how the norm is
 written.
+
+A CPU also takes numbers under 6e-5 for zero: the squares of anything under 0.008, and every usual eps. For it, s may be
+above 1 too, and the total has a floor, without which a row of zeros would give NaN.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,10 +17,12 @@ from torch2tfl.ir import Constant, Graph, Node, Value
 from torch2tfl.ir.sizes import numel, static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import expanded, reshaped
+from torch2tfl.targets.float16.masks import number
 from torch2tfl.transforms import RuleSet, plain
 
 SQUARED_SAFELY = 16.0  # what the data of a mean is scaled down to
 LARGEST_SUM = 2**15
+SMALLEST, MOST_GROWTH = 2.0**-14, 128.0  # the least normal float16, and the largest s, whose square is finite
 FARTHEST = 8  # nodes between a total and its root, or between a root and the division by it
 _MOVES = (tfl.reshape, tfl.transpose, tfl.broadcast_to)
 _ADDITIVE = (tfl.add, tfl.sub, tfl.maximum, tfl.minimum)
@@ -27,13 +33,16 @@ class _Scaled(NamedTuple):
     shrink: Value
 
 
-def with_scaled_norms(graph: Graph) -> Graph:
+def with_scaled_norms(graph: Graph, flushes: bool = False) -> Graph:
     rules, roots = RuleSet(), dict[Value, _Scaled]()
+    total_of = functools.partial(_total, growth=MOST_GROWTH if flushes else 1.0)
 
     @rules.rule(tfl.sqrt, tfl.rsqrt, once=True)
     def root(node: Node) -> Value | None:
-        if not (total := _scaled(node.x, _total, 2)):
+        if not (total := _scaled(node.x, total_of, 2)):
             return None
+        if flushes:
+            total = total._replace(value=tfl.maximum(total.value, SMALLEST))
         if node.op is tfl.rsqrt:
             return tfl.mul(tfl.rsqrt(total.value), total.shrink)
         scaled = _Scaled(tfl.sqrt(total.value), total.shrink)
@@ -68,20 +77,22 @@ def _scaled(x: Value, start: Callable[[Value], _Scaled | None], power: int, reac
 
 
 def _times(x: Value, shrink: Value, power: int) -> Value:
-    """A square, as in mean(x²) - mean(x)², is scaled before it can overflow."""
+    """A square, as in mean(x²) - mean(x)², is scaled before it can overflow, and an eps before it can vanish."""
+    if power == 2 and 0 < (eps := number(x)) < SMALLEST:
+        return tfl.square(tfl.mul(shrink, math.sqrt(eps)))
     if power == 2 and (base := _base(x)):
         return tfl.square(tfl.mul(base, shrink))
     return tfl.mul(tfl.square(shrink) if power == 2 else shrink, x)
 
 
-def _total(x: Value) -> _Scaled | None:
+def _total(x: Value, growth: float) -> _Scaled | None:
     if not (total := x.made_by(tfl.mean, tfl.sum)) or not (base := _base(total.x)):
         return None
     terms = numel([base.shape[axis] for axis in total.axes])
     most = SQUARED_SAFELY
     if total.op is tfl.sum:
         most = min(max(math.sqrt(LARGEST_SUM / max(terms, 1)), 1.0), most) if static(terms) else 1.0
-    shrink = tfl.div(most, tfl.maximum(tfl.reduce_max(tfl.abs(base), axes=total.axes), most))
+    shrink = tfl.div(most, tfl.maximum(tfl.reduce_max(tfl.abs(base), axes=total.axes), most / growth))
     return _Scaled(total.again(tfl.square(tfl.mul(base, shrink))), reshaped(shrink, x.shape))
 
 

@@ -1,0 +1,29 @@
+"""Judging a file that permits float16 arithmetic, which some processors take up and others ignore."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch2tfl.results import Report
+from torch2tfl.runtime import ModelFile
+from torch2tfl.verification import snr
+
+ADVICE = (
+    "The file permits float16 arithmetic, and was run as a phone would run it: with three digits, no number above "
+    "65504, and none under 0.00006 but zero. Rescale the values there, or leave out --fp16-arithmetic."
+)
+_MISSED = "In float16 arithmetic, the worst trial has {least:.1f} dB. The budget of {budget:g} dB was met in float32."
+
+
+def in_each_precision(file: ModelFile, judge: Callable[[ModelFile], Report], budget: float | None = None) -> Report:
+    """As this machine runs the file, and then as a phone does. The figures are the phone's."""
+    native = judge(file)
+    if not file.permits_float16:
+        return native
+    report = replace(judge(file.in_float16()), fp16_arithmetic=True)
+    if report:
+        least = min((y.snr_db for y in report.outputs if y.snr_db is not None), default=math.inf)
+        missed = [_MISSED.format(least=least, budget=budget)] if budget and least < budget else []
+        return replace(report, notices=report.notices + missed) if native else native
+    failures = [text for text in report.failures if not (native and text == snr.ADVICE)]
+    return replace(report, failures=[*failures, ADVICE])
