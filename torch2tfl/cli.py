@@ -12,7 +12,7 @@ import click
 from torch2tfl.commands import check, convert, inspect, ops, run, verify
 from torch2tfl.errors import ConversionError, WrongUsage, refusing_exit
 from torch2tfl.fileformat import temporary
-from torch2tfl.overheads import YOUNG_OBJECTS
+from torch2tfl.overheads import rare_collections
 from torch2tfl.report import print_failure
 from torch2tfl.sources.versions import untested_versions
 
@@ -37,7 +37,7 @@ class _Commands(click.Group):
             sys.exit(2 if wrong_usage else 1)
 
     def invoke(self, context: click.Context) -> Any:
-        with temporary.removed_on_sigterm(), refusing_exit():
+        with rare_collections(), temporary.removed_on_sigterm(), refusing_exit():
             return super().invoke(context)
 
 
@@ -62,5 +62,4 @@ def _explain(error: Exception) -> str:
 @click.version_option(package_name="torch2tfl", message="%(package)s %(version)s")
 def main() -> None:
     """Convert PyTorch models to .tflite files, and check them in the real LiteRT interpreter."""
-    gc.set_threshold(YOUNG_OBJECTS)
-    atexit.register(gc.freeze)  # nor need anything be collected on the way out
+    atexit.register(gc.freeze)  # nothing need be collected on the way out

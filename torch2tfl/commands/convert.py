@@ -44,8 +44,10 @@ def convert(out: str, page: str | None, no_verify: bool, as_json: bool, verbose:
         from torch2tfl import pipeline
         from torch2tfl.commands.loading import loaded
         from torch2tfl.model import file_of
-        from torch2tfl.report.page import write_page
         from torch2tfl.sources.task import hint
+
+        if page_file:  # before the model's folder comes first on the import path
+            from torch2tfl.report.page import write_page
 
         source, options = loaded(arguments, options)
         conversion = pipeline.convert(source, options, progress)

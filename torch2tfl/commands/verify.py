@@ -31,8 +31,10 @@ def verify(file: Path, calibration: Path | None, page: str | None, as_json: bool
         from torch2tfl import pipeline
         from torch2tfl.commands.loading import calibration_for
         from torch2tfl.model import file_of
-        from torch2tfl.report.page import write_page
         from torch2tfl.sources.loading import load_source
+
+        if page_file:  # before the model's folder comes first on the import path
+            from torch2tfl.report.page import write_page
 
         converted = file_of(file)  # first, as a damaged one should not wait for a download
         source = load_source(arguments)

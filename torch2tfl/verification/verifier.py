@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -457,18 +458,21 @@ class _Verification:
 
     def _why_uninformative(self, name: str) -> str | None:
         answers = [want[name] for want in self.want]
-        values = torch.cat([(x if x.is_floating_point() or x.is_complex() else x.long()).flatten() for x in answers])
-        if not values.numel():
+        rows = [(x if x.is_floating_point() or x.is_complex() else x.long()).flatten() for x in answers if x.numel()]
+
+        def everywhere(holds: Callable[[Tensor], Tensor]) -> bool:
+            return all(holds(row).all() for row in rows)
+
+        if not rows:
             return "empty"
-        if values.isnan().all():
+        if everywhere(torch.isnan):
             return "all NaN"
-        if not values.any():
+        if everywhere(torch.logical_not):
             return "all zero"
-        if answers[0].numel() == 1 and any(
-            n > 1 and (values == n).all() for x in self.want[0].values() for n in x.shape
-        ):
+        lengths = (n for x in self.want[0].values() for n in x.shape if n > 1)
+        if answers[0].numel() == 1 and any(everywhere(functools.partial(torch.eq, other=n)) for n in lengths):
             return None  # the count of a table whose rows are all in use
-        if values.numel() > 1 and (values == values[0]).all():
+        if sum(map(len, rows)) > 1 and everywhere(rows[0][0].eq):
             return "constant"
         first, *others = (trial.inputs for trial in self.trials)
         varied = any(not all(map(torch.equal, first, other)) for other in others)
