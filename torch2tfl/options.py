@@ -1,5 +1,6 @@
 """What a conversion is asked to do. The library's keywords and the command line's flags both fill these records."""
 
+import copy
 import math
 import os
 import re
@@ -86,6 +87,7 @@ def mode_named(name: str) -> Mode:
 class Quantization:
     """A mode, with the options that `quantize="int8"` leaves at their defaults.
 
+    The mode "auto" takes the fastest for the target that meets `min_snr`, or else the task's measure.
     `layers` maps globs over module paths to another mode or "float"; the last match wins. `boundary` is the dtype of
     the file's float inputs and outputs. `block_size` is how many 4-bit weights share a scale. `min_snr` is an error
     budget in dB, met by keeping layers at higher precision. With `integer_only`, a float operator is an error.
@@ -102,22 +104,22 @@ class Quantization:
     fp16_arithmetic: bool = False
 
     def __post_init__(self) -> None:
-        if self.mode not in tuple(MODES):
-            raise ConversionError(f"{self.mode!r} is not a quantization mode. Choose from {', '.join(MODES)}.")
+        if self.mode not in (AUTO, *MODES):
+            raise ConversionError(f"{self.mode!r} is not a quantization mode. Choose from {', '.join(MODES)}, {AUTO}.")
         if not isinstance(self.layers, Mapping) or not all(isinstance(pattern, str) for pattern in self.layers):
             example = {"head": "float"}
             raise ConversionError(f"layers must map patterns to modes, such as {example}, not {self.layers!r}")
         object.__setattr__(self, "layers", dict(self.layers))
         for pattern, mode in self.layers.items():
-            if mode not in (*MODES, FLOAT.name):
+            if mode not in (*MODES, FLOAT.name, self.mode):
                 raise ConversionError(f"{mode!r}, for '{pattern}', is not one of {', '.join(MODES)} or float")
         if self.boundary not in tuple(BOUNDARIES):
             raise ConversionError(f"the boundary must be one of {', '.join(BOUNDARIES)}, not {self.boundary!r}")
-        if (needed := BOUNDARIES[self.boundary]) and MODES[self.mode].activations != needed.activations:
+        if (needed := BOUNDARIES[self.boundary]) and self.mode not in (AUTO, needed.name):
             raise ConversionError(f"a boundary of {self.boundary} needs the mode {needed.name}")
         if not isinstance(self.block_size, int) or self.block_size < 1 or self.block_size % 32:
             raise ConversionError(f"the block size must be a multiple of 32, not {self.block_size!r}")
-        if self.block_size != 32 and not any(mode.blockwise for mode in self.modes):
+        if self.block_size != 32 and not self.is_auto and not any(mode.blockwise for mode in self.modes):
             raise ConversionError("a block size has no effect without dynamic-int4")
         if self.min_snr is not None and not (isinstance(self.min_snr, Real) and 0 < self.min_snr < math.inf):
             raise ConversionError(f"the error budget must be a positive number of dB, not {self.min_snr!r}")
@@ -129,8 +131,20 @@ class Quantization:
 
     @property
     def modes(self) -> list[Mode]:
-        """All that are asked for, the main one first."""
-        return list(map(mode_named, dict.fromkeys([self.mode, *self.layers.values()])))
+        """All that are asked for, the main one first. "auto" stands for none, unless other options demand integers."""
+        demanded = BOUNDARIES[self.boundary] or (INT8 if self.integer_only else None)
+        main = demanded.name if self.is_auto and demanded else self.mode
+        return [mode_named(name) for name in dict.fromkeys([main, *self.layers.values()]) if name != AUTO]
+
+    @property
+    def is_auto(self) -> bool:
+        return self.mode == AUTO
+
+
+def in_mode(options: Quantization, mode: Mode) -> Quantization:
+    """What "auto" comes to. It may be float, which a user cannot ask for."""
+    object.__setattr__(chosen := copy.copy(options), "mode", mode.name)
+    return chosen
 
 
 @dataclass(frozen=True)

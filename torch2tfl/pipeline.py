@@ -27,7 +27,7 @@ from torch2tfl.options import Calibration, Options, Quantization, Task, VerifyOp
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
 from torch2tfl.quantize import is_quantized
-from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, Verdict
+from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, TryOut, Verdict
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
 from torch2tfl.sources.source import Source
@@ -95,6 +95,7 @@ def check(source: Source, options: Options, progress: Progress = lambda *_: None
         if not run.problems:
             raise
         run.notices.append("The check stopped early. Run it again once these are fixed.")
+    run.notices += ["\n".join(run.summary.auto.lines())] if run.summary and run.summary.auto else []
     rejected = [one for verdict in run.against(Consequence.REFUSAL, Consequence.FALLBACK) for one in verdict.rejected]
     return Findings(run.problems + rejected, list(run.verdicts.values()), run.notices)
 
@@ -275,7 +276,7 @@ class _Run:
                     random = [i for i, y in enumerate(interface.outputs.tensors) if y.name in interface.random_outputs]
                     load = functools.partial(_runner, interface=interface)
                     hosts[key] = quantize.Host(
-                        load, self.progress, random, bool(task and task.float_outputs), bool(task)
+                        load, self.progress, random, bool(task and task.float_outputs), bool(task), self._try_out
                     )
                 graphs, self.summary = quantize.quantize(graphs, asked, self.target.kernels, samples, hosts)
         except ConversionError as error:
@@ -283,6 +284,10 @@ class _Run:
                 raise
             self.problems += problems_of(error)
         return graphs
+
+    def _try_out(self, graph: Graph) -> TryOut:
+        file, _ = _write(dict.fromkeys(self.interfaces, graph), self.interfaces, self.target)
+        return verification.try_out(file, self.target.runtimes, self.exportables, self.subject.example, self.background)
 
     def _judge_limits(self, files: Sequence[tuple[ModelFile, list[list[Origin]]]], floats: Mapping[str, Graph]) -> None:
         """The first file holds any others, and a verdict is on them all."""
@@ -312,7 +317,7 @@ class _Run:
 
 
 def _calibrates(asked: Quantization | None) -> bool:
-    return bool(asked and (asked.min_snr or any(mode.bits for mode in asked.modes)))
+    return bool(asked and (asked.min_snr or asked.is_auto or any(mode.bits for mode in asked.modes)))
 
 
 def _on_few_samples(samples: quantize.Samples | None, quantization: Quantization | None) -> list[str]:

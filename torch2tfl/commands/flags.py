@@ -85,7 +85,11 @@ calibration_option = option(
     "With a task, a folder of pictures or recordings, or a text file with a sample on each line.",
 )
 quantize_options = _options(
-    option("--quantize", type=Choice(list(MODES)), help="int8 and int16x8 need calibration data."),
+    option(
+        "--quantize",
+        type=Choice([*MODES, records.AUTO]),
+        help="int8 and int16x8 need calibration data. With it, auto finds the fastest that does the job.",
+    ),
     calibration_option,
     option("--min-snr", type=float, metavar="DB", help="An error budget: sensitive layers keep more precision."),
     option(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch2tfl.ir import IntegerKernel, Node, Op, Scale
 from torch2tfl.ir.lazy import torch
+from torch2tfl.ops.kernel_speeds import CPU, Speeds
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class QuantizedKernels:
     hybrid: bool = True  # whether any kernel takes float activations with integer weights
     blockwise: bool = True  # whether a file with blocks of 4-bit weights can be loaded
     per_channel_dense: bool = True  # whether a dense layer with a scale for each row is as good as one without
+    speeds: Speeds = CPU
 
     def of(self, node: Node) -> IntegerKernel | None:
         return self.overrides.get(node.op, node.op.integer)
@@ -30,4 +32,5 @@ class QuantizedKernels:
             self.hybrid and other.hybrid,
             self.blockwise and other.blockwise,
             self.per_channel_dense and other.per_channel_dense,
+            other.speeds if self.speeds is CPU else self.speeds,
         )

@@ -1,13 +1,14 @@
 """Meeting an error budget: raising the precision of the most sensitive layers, and no more of them than it takes.
 
-Without a budget, the same search mends a dynamic mode where a few layers do most of the harm.
+Without a budget, the same search mends a dynamic mode where a few layers do most of the harm. Given an estimate of
+time, it takes the same steps by what they gain for their price, and so finds the fastest plan.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from torch import Tensor
 
 from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Graph, Interpreter, Node
-from torch2tfl.options import DYNAMIC_INT8, FLOAT, WEIGHTS_ONLY, Mode
+from torch2tfl.options import DYNAMIC_INT4, DYNAMIC_INT8, FLOAT, FP16, INT8, INT16X8, WEIGHTS_ONLY, Mode
 from torch2tfl.quantize.calibration_data import Samples
+from torch2tfl.quantize.latency import Estimate
 from torch2tfl.quantize.layers import as_filter, as_matrix, floats, readers_in, weights_of
 from torch2tfl.quantize.plan import Choice, Plan, Planner, without_islands
 from torch2tfl.quantize.ranges import Ranges, rounded
@@ -28,17 +30,24 @@ PROBES = 3  # samples that sensitivity is measured on
 CLOSE_ENOUGH = 1 / 50  # of the candidates: each halving of the search costs a run in the interpreter
 NEEDED = "the error budget needs it"
 SENSITIVE = "the calibration data shows that rounding there does much harm"
-SOUND, WORTHWHILE, SLACK = (
-    20.0,
-    3.0,
-    1.0,
-)  # in dB: the aim of mending, the least gain, and what fewer layers may lose
+SOUND, WORTHWHILE, SLACK = 20.0, 3.0, 1.0  # in dB: the aim of mending, the least gain, and what fewer layers may lose
+MARGIN = 0.5  # in dB: a search fits the samples that judge it, so the fastest plan aims higher by this
+SAME_PRICE = 1 / 200  # of a plan's: the search for the fastest stops where no more than this is left to gain
+BY_PRECISION = (INT8, INT16X8, DYNAMIC_INT4, DYNAMIC_INT8, WEIGHTS_ONLY, FP16, FLOAT)
 FEW = 1 / 10  # of the weights: the most that one stage of mending raises
 
 Call = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-Raise = dict[Node, Choice]  # one step up in precision
 # Given a node, its inputs, its attributes and its first result: what rounding would add to that result, if anything.
 Error = Callable[[Node, Sequence[Any], dict[str, Any], Tensor], Tensor | None]
+
+
+@dataclass(frozen=True)
+class Raise:
+    """One step up in precision, with the harm that it ends. That comes of rounding this node's result or operands."""
+
+    choices: Plan
+    harm: float = 0.0
+    node: Node | None = None
 
 
 @dataclass
@@ -58,17 +67,18 @@ class Budget:
         self.readers = readers_in(self.graph)
         self.wanted = [[outputs[i] for i in self.judged] for outputs in map(Interpreter(self.graph), self.held_out)]
         self.reason = NEEDED if self.planner.options.min_snr else SENSITIVE
+        self._by_price: list[Raise] | None = None
 
     def meet(self, plan: Plan) -> tuple[Plan, float]:
         """The plan that meets the budget, and its ratio."""
         target = self.planner.options.min_snr or 0
-        snr = self._measure(plan)
+        snr = self.measure(plan)
         for stage in (
             () if self.planner.options.integer_only else (self._activations, self._bits, self._inputs, self._floats)
         ):
             if snr >= target or not (steps := stage(plan)):
                 continue
-            plan, snr = self._fewest(plan, steps, target, self._measure(self._raised(plan, steps)))
+            plan, snr = self._fewest(plan, steps, target, self.measure(self._raised(plan, steps)))
         if all(choice.mode is FLOAT or not (choice.mode.integer or weights_of(node)) for node, choice in plan.items()):
             raise ConversionError(f"the error budget of {target:g} dB cannot be met with any layer quantized")
         if snr < target:
@@ -81,33 +91,83 @@ class Budget:
 
     def mend(self, plan: Plan) -> Plan:
         """Raises a few layers if that gains much. It never refuses, and leaves alone what the user's patterns name."""
-        snr, most = self._measure(plan), FEW * _weights_in(plan)
+        snr, most = self.measure(plan), FEW * _weights_in(plan)
         for stage in (self._bits, self._inputs):
             if snr >= SOUND - WORTHWHILE:
                 break
-            steps = [
-                one for one in stage(plan) if _weights_in(one) <= most and not any(map(self.planner.is_named, one))
-            ]
-            steps = steps[: sum(total <= most for total in itertools.accumulate(map(_weights_in, steps)))]
-            if steps and (best := self._measure(self._raised(plan, steps))) >= snr + WORTHWHILE:
+            steps = [one for one in self._unnamed(stage(plan)) if _weights_in(one.choices) <= most]
+            totals = itertools.accumulate(_weights_in(one.choices) for one in steps)
+            steps = steps[: sum(total <= most for total in totals)]
+            if steps and (best := self.measure(self._raised(plan, steps))) >= snr + WORTHWHILE:
                 plan, snr = self._fewest(plan, steps, min(SOUND, best - SLACK), best)
         return plan
 
-    def _fewest(self, plan: Plan, steps: list[Raise], target: float, snr: float) -> tuple[Plan, float]:
+    def fastest(
+        self, plan: Plan, snr: float, target: float, estimate: Estimate, in_time: Callable[[Plan], bool]
+    ) -> tuple[Plan, float]:
+        """From a plan and its ratio, the cheapest that reaches the target. It stays as it is if none does `in_time`."""
+        if snr >= target or self.planner.options.integer_only:
+            return plan, snr
+        if self._by_price is None:
+            self._by_price = self._unnamed(self._all_steps(plan))
+            self._by_price.sort(key=lambda one: -one.harm / estimate.price_of_change(plan, one.choices))
+        steps = self._by_price
+        counts = range(len(steps), 0, -max(1, round(CLOSE_ENOUGH * len(steps))))
+        steps = steps[: next((n for n in counts if in_time(self._raised(plan, steps[:n]))), 0)]
+        if not steps or (best := self.measure(self._raised(plan, steps))) < target:
+            return plan, snr
+
+        def close(low: int, high: int) -> bool:
+            cheaper, dearer = (estimate.price(self._raised(plan, steps[:n])) for n in (low, high))
+            return abs(dearer - cheaper) < SAME_PRICE * dearer
+
+        return self._fewest(plan, steps, target + MARGIN, best, close)
+
+    def _fewest(
+        self, plan: Plan, steps: list[Raise], target: float, snr: float, close: Callable[[int, int], bool] | None = None
+    ) -> tuple[Plan, float]:
         """The plan with as few of the first steps as reach the target, or else all of them, which give `snr`."""
         low, high = 0, len(steps)
-        while snr >= target and high - low > max(1, CLOSE_ENOUGH * len(steps)):
+        close = close or (lambda low, high: high - low <= CLOSE_ENOUGH * len(steps))
+        while snr >= target and high - low > 1 and not close(low, high):
             middle = (low + high) // 2
-            if (found := self._measure(self._raised(plan, steps[:middle]))) >= target:
+            if (found := self.measure(self._raised(plan, steps[:middle]))) >= target:
                 high, snr = middle, found
             else:
                 low = middle
         return self._raised(plan, steps[:high]), snr
 
     def _raised(self, plan: Plan, steps: list[Raise]) -> Plan:
-        return without_islands(plan | {node: choice for step in steps for node, choice in step.items()}, self.readers)
+        plan = dict(plan)
+        for node, choice in (pair for step in steps for pair in step.choices.items()):
+            plan[node] = max(choice, plan[node], key=lambda one: BY_PRECISION.index(one.mode))
+        return without_islands(plan, self.readers)
 
-    def _measure(self, plan: Plan) -> float:
+    def _unnamed(self, steps: list[Raise]) -> list[Raise]:
+        """Without changes to what the user's patterns name."""
+        named = set(filter(self.planner.is_named, {node for one in steps for node in one.choices}))
+        left = (replace(one, choices={n: x for n, x in one.choices.items() if n not in named}) for one in steps)
+        return [one for one in left if one.choices]
+
+    def _all_steps(self, plan: Plan) -> list[Raise]:
+        """Those of every stage, so that they can be taken in any order."""
+        floated, widened = self._activations(plan), self._bits(plan)
+        unrounded = self._inputs(plan := self._raised(plan, floated + widened))
+        exact = self._floats(self._raised(plan, unrounded))
+        # A dynamic layer rounds its input again, so the harm of that does not end with the integer tensor.
+        again = {one.node: one.harm for one in unrounded}
+        around = {one.node.out: one.choices for one in floated if one.node}
+
+        def less_again(step: Raise) -> Raise:
+            left = sum(again.get(node, 0) for node in step.choices if node is not step.node)
+            return replace(step, harm=max(step.harm - left, 0))
+
+        def with_float_input(step: Raise) -> Raise:
+            return replace(step, choices=around.get(step.node.x, {}) | step.choices) if step.node else step
+
+        return [*map(less_again, floated), *widened, *map(with_float_input, unrounded + exact)]
+
+    def measure(self, plan: Plan) -> float:
         """The ratio of the worst output, in its worst part and sample."""
         got = list(map(self.load(plan), self.held_out))
         found = [math.inf]
@@ -133,17 +193,16 @@ class Budget:
             encoding = self.ranges.encoding(node.out, plan[sides[node][0]].mode.activations)
             return rounded(y, encoding).sub_(encoding.zero_point).mul_(encoding.step).sub_(y)
 
-        integers = [node for node in plan if plan[node].mode.integer]
-        groups = [sides[node] for node in self._ranked(error, [node for node in sides if sides[node]])]
-        groups += [integers] if integers else []
-        return [
-            {n: self.planner.with_float_activations(n, DYNAMIC_INT8, self.reason) for n in group} for group in groups
-        ]
+        def floated(nodes: list[Node]) -> Plan:
+            return {node: self.planner.with_float_activations(node, DYNAMIC_INT8, self.reason) for node in nodes}
+
+        harms = self._ranked(error, [node for node in sides if sides[node]])
+        steps = [Raise(floated(sides[node]), harm, node) for node, harm in harms.items()]
+        rest = floated([node for node in plan if plan[node].mode.integer])
+        return [*steps, Raise(rest)] if rest else steps
 
     def _bits(self, plan: Plan) -> list[Raise]:
-        return [
-            {node: Choice(DYNAMIC_INT8, self.reason)} for node in self._by_weights(plan, lambda mode: mode.blockwise)
-        ]
+        return self._each(self._by_weights(plan, lambda mode: mode.blockwise), DYNAMIC_INT8)
 
     def _inputs(self, plan: Plan) -> list[Raise]:
         """Dynamic kernels still round their input, to a range that they find as they run."""
@@ -155,12 +214,15 @@ class Budget:
             return node.op.run([(x / step).round() * step, *tensors[1:]], attrs)[0] - y
 
         layers = [node for node in plan if node.op.is_layer and plan[node].mode is DYNAMIC_INT8]
-        return [{node: Choice(WEIGHTS_ONLY, self.reason)} for node in self._ranked(error, layers)]
+        return self._each(self._ranked(error, layers), WEIGHTS_ONLY)
 
     def _floats(self, plan: Plan) -> list[Raise]:
-        return [{node: Choice(FLOAT, self.reason)} for node in self._by_weights(plan, _is_last_before_float)]
+        return self._each(self._by_weights(plan, _is_last_before_float), FLOAT)
 
-    def _by_weights(self, plan: Plan, chosen: Callable[[Mode], bool]) -> list[Node]:
+    def _each(self, harms: dict[Node, float], mode: Mode) -> list[Raise]:
+        return [Raise({node: Choice(mode, self.reason)}, harm, node) for node, harm in harms.items()]
+
+    def _by_weights(self, plan: Plan, chosen: Callable[[Mode], bool]) -> dict[Node, float]:
         def error(node: Node, tensors: Sequence[Any], attrs: dict[str, Any], y: Tensor) -> Tensor:
             weights = weights_of(node)
             assert weights
@@ -174,7 +236,7 @@ class Budget:
 
         return self._ranked(error, [node for node in plan if weights_of(node) and chosen(plan[node].mode)])
 
-    def _ranked(self, error: Error, nodes: list[Node]) -> list[Node]:
+    def _ranked(self, error: Error, nodes: list[Node]) -> dict[Node, float]:
         """The most harmful first. One backward pass from random directions in the outputs weighs all errors at once."""
         run = _Sensitivity(self.graph, error, nodes)
         for sample in self.calibration.spread(PROBES) if nodes else ():
@@ -182,7 +244,7 @@ class Budget:
                 outputs = run(sample)
                 if ends := [outputs[i] for i in self.judged if outputs[i].requires_grad and outputs[i].numel()]:
                     torch.autograd.backward(ends, list(map(_direction, ends)))
-        return sorted(nodes, key=lambda node: -run.harm[node])
+        return dict(sorted(run.harm.items(), key=lambda pair: -pair[1]))
 
 
 class _Sensitivity(Interpreter):

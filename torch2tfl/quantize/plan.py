@@ -11,7 +11,7 @@ from torch2tfl.ir import Constant, Graph, Node, Value
 from torch2tfl.ir.sizes import is_one
 from torch2tfl.ops import tfl
 from torch2tfl.ops.quantization_support import QuantizedKernels
-from torch2tfl.options import DYNAMIC_INT8, FLOAT, WEIGHTS_ONLY, Mode, Quantization, mode_named
+from torch2tfl.options import AUTO, DYNAMIC_INT8, FLOAT, WEIGHTS_ONLY, Mode, Quantization, mode_named
 from torch2tfl.quantize.layers import Readers, floats, groups_of, is_rectified, path_of, readers_in, weights_of
 from torch2tfl.quantize.ranges import Ranges
 
@@ -95,12 +95,14 @@ class Planner:
 
     def is_named(self, node: Node) -> bool:
         """Whether the user has chosen its mode by a pattern."""
-        return any(_matches(node, pattern) for pattern in self.options.layers)
+        names = [name for pattern, name in self.options.layers.items() if _matches(node, pattern)]
+        return bool(names) and names[-1] != AUTO
 
     def _asked_for(self, graph: Graph) -> Plan:
         nodes = [node for node in graph.walk() if touches_floats(node)]
         plan = dict.fromkeys(nodes, Choice(mode_named(self.options.mode)))
-        for pattern, name in self.options.layers.items():
+        for pattern, given in self.options.layers.items():
+            name = self.options.mode if given == AUTO else given
             choice = Choice(mode_named(name), f"the pattern '{pattern}' says so" * (name != self.options.mode))
             plan |= {node: choice for node in nodes if _matches(node, pattern)}
         return plan

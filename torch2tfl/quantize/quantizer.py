@@ -1,5 +1,6 @@
 """Quantizing one graph: the steps, in order."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Graph, Node, Value
 from torch2tfl.ops import tfl
 from torch2tfl.ops.quantization_support import QuantizedKernels
-from torch2tfl.options import Quantization
+from torch2tfl.options import AUTO, Quantization
 from torch2tfl.quantize.calibration import Statistics
 from torch2tfl.quantize.calibration_data import Sample, Samples, held_out
 from torch2tfl.quantize.emitter import Recipe, emit
@@ -24,10 +25,11 @@ from torch2tfl.quantize.smoothing import smoothing, smoothing_of_inputs, smoothi
 from torch2tfl.quantize.standardizing import standardizing
 from torch2tfl.quantize.unlike_ranges import UnlikeRanges
 from torch2tfl.quantize.weights import Weights
-from torch2tfl.results import Kept, Summary
+from torch2tfl.results import Kept, Summary, TryOut
 
 SMOOTHING_SAMPLES = 8
 MENDING_PROBES, MENDING_SAMPLES = 2, 4  # that rank the layers, and that measure a plan, where nobody has set a budget
+NOTHING_TO_JUDGE = "an error budget needs a float output that is not random. Return the scores too."
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Host:
     random_outputs: list[int]
     float_outputs: bool = False  # whatever the boundary is
     has_task: bool = False
+    try_out: Callable[[Graph], TryOut] | None = None  # writes the file for the target, and runs it
 
 
 def quantize_graph(
@@ -51,81 +54,107 @@ def quantize_graph(
         if samples:
             raise ConversionError("calibration data has no effect without a quantization mode or verification")
         return graph, None
-    calibrated = [mode.name for mode in options.modes if mode.integer]
-    if samples is None and (calibrated or options.min_snr):
-        what = "an error budget" if options.min_snr else min(calibrated)
+    integers = [mode.name for mode in options.modes if mode.integer]
+    if samples is None and (integers or options.min_snr):
+        what = "an error budget" if options.min_snr else min(integers)
         raise ConversionError(
             f"{what} needs calibration data: a few dozen real inputs. Pass calibration=, or on the command line "
             "give --calibration or define get_calibration(). dynamic-int8 needs none."
         )
+    with calibrating(samples):
+        judging = None
+        if samples and options.min_snr:
+            samples, judging = split(samples)
+        calibrated = Calibrated(graph, Planner(options, kernels), samples, host)
+        plan, snr = calibrated.plan, None
+        if samples and judging:
+            if not calibrated.judged:
+                raise ConversionError(NOTHING_TO_JUDGE)
+            host.progress("meet the error budget", 0, 0)
+            plan, snr = calibrated.budget(samples, judging).meet(plan)
+        elif samples and calibrated.can_be_mended:
+            host.progress("find sensitive layers", 0, 0)
+            plan = calibrated.budget(samples.spread(MENDING_PROBES), samples.spread(MENDING_SAMPLES)).mend(plan)
+        return calibrated.build(plan), calibrated.summary(plan, snr)
+
+
+@contextlib.contextmanager
+def calibrating(samples: Samples | None) -> Iterator[None]:
     if samples and samples.is_blank():  # verifying would use the same data, and see nothing wrong
         raise ConversionError("the calibration data holds one value throughout. Give a few dozen real inputs.")
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        return _calibrate(graph, Planner(options, kernels), samples, host)
+        yield
 
 
-def _calibrate(graph: Graph, planner: Planner, samples: Samples | None, host: Host) -> tuple[Graph, Summary]:
-    def shown(label: str, some: Samples) -> Iterator[Sample]:
-        for done, sample in enumerate(some):
-            host.progress(label, done, len(some))
-            yield sample
+class Calibrated:
+    """A graph made ready for one mode. `plan` is what was asked for, and any plan with more precision can be built."""
 
-    def build(graph: Graph, plan: Plan) -> Graph:
-        carried = options.modes[0].activations if options.integer_only else "float32"
-        recipe = Recipe(plan, ranges, weights, planner.kernels, options.boundary, carried, host.float_outputs)
-        return emit(graph, recipe)
+    def __init__(self, graph: Graph, planner: Planner, samples: Samples | None, host: Host) -> None:
+        def shown(label: str, some: Samples) -> Iterator[Sample]:
+            for done, sample in enumerate(some):
+                host.progress(label, done, len(some))
+                yield sample
 
-    options, before, statistics, snr = planner.options, constant_bytes(graph), None, None
-    if static := any(mode.integer for mode in options.modes):
-        graph = (FOR_INTEGERS_ONLY if options.integer_only else FOR_INTEGERS)(graph)
-    plan = planner.plan(graph)
-    _refuse_floats(plan, options)
-    if samples and options.min_snr:
-        samples, judging = _split(samples)
-    data = samples if any(mode.bits for mode in options.modes) else None
-    few, spares = data and data.spread(SMOOTHING_SAMPLES), static and not options.integer_only
-    unlike = UnlikeRanges(graph, few) if few and spares else None
-    if unlike and unlike.values:
-        graph, _, _ = standardizing(graph, plan, unlike).apply(graph, plan)
+        self.planner, self._host, self._float_bytes = planner, host, constant_bytes(graph)
+        options, statistics = planner.options, None
+        if static := any(mode.integer for mode in options.modes):
+            graph = (FOR_INTEGERS_ONLY if options.integer_only else FOR_INTEGERS)(graph)
         plan = planner.plan(graph)
-    if not static:
-        graph, plan, _ = smoothing_of_inputs(graph, plan).apply(graph, plan)
-    evening = smoothing(graph, plan, shown("even out channels", few)) if few else smoothing_without_data(graph, plan)
-    graph, plan, _ = evening.apply(graph, plan)
-    graph, plan, rotations = rotation(graph, plan).apply(graph, plan)
-    if data:
-        statistics = Statistics(graph, shown("calibrate", data), static)
-    spared = UnlikeRanges(graph, few).values if few and unlike and unlike.values else set()
-    ranges = Ranges(graph, statistics.histograms if statistics else {}, planner.kernels, spared)
-    weights = Weights(graph, statistics, options.block_size)
-    if statistics:
-        plan = planner.plan(graph, ranges, rotations, spared)
         _refuse_floats(plan, options)
-    host.progress("round weights", 0, 0)
-    outputs = graph.outputs[: len(graph.outputs) - len(graph.state)]
-    judged = [i for i, y in enumerate(outputs) if y.dtype == torch.float32 and i not in host.random_outputs]
-    measured, ranked = graph, [] if graph.state else _before_ranking(graph)
-    if ranked and (host.has_task or not options.min_snr):  # a budget without a task is a promise about the outputs
-        measured = replace(graph, outputs=[*outputs, *ranked])
-        judged = list(range(len(outputs), len(measured.outputs)))
+        data = samples if any(mode.bits for mode in options.modes) else None
+        few, spares = data and data.spread(SMOOTHING_SAMPLES), static and not options.integer_only
+        unlike = UnlikeRanges(graph, few) if few and spares else None
+        if unlike and unlike.values:
+            graph, _, _ = standardizing(graph, plan, unlike).apply(graph, plan)
+            plan = planner.plan(graph)
+        if not static:
+            graph, plan, _ = smoothing_of_inputs(graph, plan).apply(graph, plan)
+        even = smoothing(graph, plan, shown("even out channels", few)) if few else smoothing_without_data(graph, plan)
+        graph, plan, _ = even.apply(graph, plan)
+        graph, plan, rotations = rotation(graph, plan).apply(graph, plan)
+        if data:
+            statistics = Statistics(graph, shown("calibrate", data), static)
+        if few and unlike and unlike.values and unlike.graph is not graph:
+            unlike = UnlikeRanges(graph, few)
+        spared = unlike.values if unlike else set()
+        self._ranges = Ranges(graph, statistics.histograms if statistics else {}, planner.kernels, spared)
+        self._weights = Weights(graph, statistics, options.block_size)
+        if statistics:
+            plan = planner.plan(graph, self._ranges, rotations, spared)
+            _refuse_floats(plan, options)
+        host.progress("round weights", 0, 0)
+        self.graph, self.plan = graph, plan
+        self._measured, self.judged = judged_in(graph, options, host)
+        self.can_be_mended = bool(data and self.judged and not (static or graph.shared or graph.state))
+        self._notes = [options.modes[0].note, _on_one_sided(statistics.one_sided()) if statistics and static else ""]
 
-    def budget(fitting: Samples, judging: Samples) -> Budget:
+    def build(self, plan: Plan) -> Graph:
+        return emit(self.graph, self._recipe(plan))
+
+    def budget(self, fitting: Samples, judging: Samples) -> Budget:
         def load(plan: Plan) -> Call:
-            return host.load(build(measured, plan))
+            return self._host.load(emit(self._measured, self._recipe(plan)))
 
-        return Budget(measured, planner, ranges, weights, fitting, judging, judged, load)
+        return Budget(self._measured, self.planner, self._ranges, self._weights, fitting, judging, self.judged, load)
 
-    if samples and options.min_snr:
-        if not judged:
-            raise ConversionError("an error budget needs a float output that is not random. Return the scores too.")
-        host.progress("meet the error budget", 0, 0)
-        plan, snr = budget(samples, judging).meet(plan)
-    elif data and judged and not static and not (graph.shared or graph.state):
-        host.progress("find sensitive layers", 0, 0)
-        plan = budget(data.spread(MENDING_PROBES), data.spread(MENDING_SAMPLES)).mend(plan)
-    notes = [options.modes[0].note, _on_one_sided(statistics.one_sided()) if statistics and static else ""]
-    return build(graph, plan), Summary(options.mode, before, kept_in(plan), snr, "\n".join(filter(None, notes)))
+    def summary(self, plan: Plan, snr: float | None) -> Summary:
+        note = "\n".join(filter(None, self._notes))
+        return Summary(self.planner.options.mode, self._float_bytes, kept_in(plan), snr, note)
+
+    def _recipe(self, plan: Plan) -> Recipe:
+        options, kernels = self.planner.options, self.planner.kernels
+        carried = options.modes[0].activations if options.integer_only else "float32"
+        return Recipe(plan, self._ranges, self._weights, kernels, options.boundary, carried, self._host.float_outputs)
+
+
+def judged_in(graph: Graph, options: Quantization, host: Host) -> tuple[Graph, list[int]]:
+    """The graph that a ratio is measured on, and the positions of its outputs that count."""
+    outputs = graph.outputs[: len(graph.outputs) - len(graph.state)]
+    ranked = [] if graph.state else _before_ranking(graph)
+    if ranked and (host.has_task or not options.min_snr):  # a budget without a task is a promise about the outputs
+        return replace(graph, outputs=[*outputs, *ranked]), list(range(len(outputs), len(outputs) + len(ranked)))
+    return graph, [i for i, y in enumerate(outputs) if y.dtype == torch.float32 and i not in host.random_outputs]
 
 
 def _before_ranking(graph: Graph) -> list[Value]:
@@ -159,7 +188,7 @@ def _adopt(
     adopted = Prequantized(graph, kernels)
     mode = adopted.mode
     options = options or Quantization(mode.name)
-    if samples or options.mode != mode.name or options.layers or options.min_snr:
+    if samples or options.mode not in (mode.name, AUTO) or options.layers or options.min_snr:
         raise ConversionError(
             f"the model is already quantized to {mode.name}, and keeps its own scales. "
             "Only the boundary and integer-only can still be chosen, and it takes no calibration data."
@@ -169,7 +198,7 @@ def _adopt(
     return result, Summary(mode.name, constant_bytes(graph), kept_in(adopted.plan), note=mode.note)
 
 
-def _split(samples: Samples) -> tuple[Samples, Samples]:
+def split(samples: Samples) -> tuple[Samples, Samples]:
     """Those that calibrate, and those that judge."""
     if len(samples) < 2:
         raise ConversionError("an error budget needs at least 2 calibration samples, as some are kept back to judge it")

@@ -16,7 +16,9 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Graph, Interpreter, InvalidInput
 from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.options import Quantization
+from torch2tfl.quantize import auto
 from torch2tfl.quantize.calibration_data import Samples, SampleWriter
+from torch2tfl.quantize.layers import is_quantized
 from torch2tfl.quantize.plan import Planner, dynamic_inputs, refuse_idle_patterns
 from torch2tfl.quantize.quantizer import Host, quantize_graph
 from torch2tfl.quantize.smoothing import follows_norm
@@ -34,6 +36,15 @@ def quantize(
     """With data, every weight that several graphs hold is shared. Without, only those whose layers are fed unalike."""
     if options:
         refuse_idle_patterns(graphs.values(), options)
+    if options and options.is_auto and not any(map(is_quantized, graphs.values())):
+        (key, graph), *others = graphs.items()
+        given, host = samples[key], hosts[key]
+        why = auto.SEVERAL if others and given else auto.obstacle(graph, options, given, host)
+        if given and not why:
+            with weight_cache(), _blaming_the_data():
+                graph, summary = auto.search(graph, options, kernels, given, host)
+            return {key: graph}, summary
+        return auto.safely(graphs, options, kernels, why, lambda safe: quantize(graphs, safe, kernels, samples, hosts))
     names = [first.name for graph in graphs.values() for first in graph.state]
     with contextlib.ExitStack() as files, weight_cache(), _blaming_the_data():
         shared: list[Constant] = []

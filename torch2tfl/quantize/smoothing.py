@@ -68,11 +68,8 @@ def smoothing_without_data(graph: Graph, plan: Plan) -> Rescaling:
     changes = Rescaling()
     for x, layers in dynamic_inputs(graph, plan):
         if follows_norm(x):
-            size = torch.stack(list(map(_column_energy, layers))).sum(0).sqrt()
-            factors = (size / size.median()).nan_to_num(1).clamp(1e-3, 1.5) ** 0.75
-            changes.for_layers[x] = _multiplication(factors), layers
-            for layer in layers:
-                changes.change(layer, Role.WEIGHTS, times(1 / factors))
+            size = _column_sizes(layers)
+            _scale_input(changes, x, layers, (size / size.median()).nan_to_num(1).clamp(1e-3, 1.5) ** 0.75)
     return changes
 
 
@@ -82,18 +79,26 @@ def smoothing_of_inputs(graph: Graph, plan: Plan) -> Rescaling:
     for x in graph.inputs:
         layers = [r for r in readers.get(x, []) if r and r.op is tfl.fully_connected and r.x is x and weights_of(r)]
         if layers := [r for r in layers if plan[r].mode.dynamic and len(readers[r.filter]) == 1]:
-            size = torch.stack(list(map(_column_energy, layers))).sum(0).sqrt()
+            size = _column_sizes(layers)
             if (live := size[size > 0]).numel() and live.max() > UNEVEN * live.quantile(0.1):
-                factors = (size / live.max()).where(size > 0, 1e-6)
-                changes.for_layers[x] = _multiplication(factors), layers
-                for layer in layers:
-                    changes.change(layer, Role.WEIGHTS, times(1 / factors))
+                _scale_input(changes, x, layers, (size / live.max()).where(size > 0, 1e-6))
     return changes
+
+
+def _scale_input(changes: Rescaling, x: Value, layers: list[Node], factors: Tensor) -> None:
+    """The layers read x times the factors, and their weights undo that."""
+    changes.for_layers[x] = _multiplication(factors), layers
+    for layer in layers:
+        changes.change(layer, Role.WEIGHTS, times(1 / factors))
 
 
 def follows_norm(x: Value) -> bool:
     norm = x.made_by(tfl.mul)
     return bool(norm and any(y.made_by(tfl.rsqrt) for y in norm.inputs))
+
+
+def _column_sizes(layers: list[Node]) -> Tensor:
+    return torch.stack(list(map(_column_energy, layers))).sum(0).sqrt()
 
 
 def _column_energy(layer: Node) -> Tensor:

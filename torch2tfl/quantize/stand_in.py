@@ -14,6 +14,7 @@ import torch
 from torch2tfl.ir import Constant, Graph, Node, Value
 from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.options import Quantization
+from torch2tfl.quantize import auto
 from torch2tfl.quantize.calibration import LayerMoments
 from torch2tfl.quantize.calibration_data import Sample, Samples, in_a_file
 from torch2tfl.quantize.emitter import Filters, Recipe, emit
@@ -48,6 +49,9 @@ def quantize_through(
 ) -> tuple[dict[str, Graph], Summary]:
     """For the modes that quantize only weights."""
     refuse_idle_patterns(graphs.values(), options)
+    if options.is_auto:
+        through = partial(quantize_through, stand_in, graphs, kernels=kernels)
+        return auto.safely(graphs, options, kernels, auto.SEVERAL, through)
     planner, host = Planner(options, kernels), stand_in.host
     with weight_cache(), in_a_file(stand_in.samples) as samples, torch.inference_mode(False), torch.no_grad():
         family = _Family(stand_in.graph, graphs, planner)

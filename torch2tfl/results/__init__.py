@@ -1,6 +1,7 @@
 """Results as plain records, which give their own text and JSON. `report/` lays them out for a terminal or a page."""
 
 from torch2tfl.results.answers import ChangedSample, TaskReport
+from torch2tfl.results.candidates import Candidate, Selection, TryOut
 from torch2tfl.results.formatting import progress_text, size_text, to_json
 from torch2tfl.results.outcome import Outcome, QuantizedSpec, SignatureSpec, TensorSpec
 from torch2tfl.results.quantization import Kept, Summary

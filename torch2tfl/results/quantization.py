@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from torch2tfl.results.candidates import Selection
 from torch2tfl.results.formatting import size_text
 
 PLACES_SHOWN = 3
@@ -29,15 +30,17 @@ class Summary:
     kept: list[Kept]
     held_out_snr_db: float | None = None
     note: str = ""
+    auto: Selection | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in dataclasses.asdict(self).items() if key != "note"}
+        left_out = ("note",) if self.auto else ("note", "auto")
+        return {key: value for key, value in dataclasses.asdict(self).items() if key not in left_out}
 
     def heading(self, file_bytes: int) -> str:
         return f"{self.mode}: {size_text(self.float_bytes)} of float weights became a file of {size_text(file_bytes)}"
 
     def lines(self, every_place: bool = False) -> list[str]:
-        lines = []
+        lines = self.auto.lines() if self.auto else []
         if self.held_out_snr_db is not None:
             lines.append(f"error budget met: {self.held_out_snr_db:.1f} dB on samples that did not calibrate")
         groups: dict[tuple[str, str], list[Kept]] = {}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.runtime.entries import Entry
 
 RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "reference": "BUILTIN_REF"}
+TIMED_CALLS, TIMED_SECONDS = 3, 0.02  # the least of each
 
 
 class LocalSession:
@@ -51,6 +53,15 @@ class LocalSession:
                     native.SetTensor(port.index, inputs[port.name], entry.subgraph)
             native.Invoke(entry.subgraph)
             return {port.name: native.GetTensor(port.index, entry.subgraph) for port in entry.outputs}
+
+    def seconds_per_call(self, entry: Entry) -> float | None:
+        """After `run`, on the same inputs. It is this thread's CPU time. None if the state allows no more calls."""
+        calls, spent, start = 0, 0.0, time.thread_time()
+        with contextlib.suppress(RuntimeError):
+            while calls < TIMED_CALLS or spent < TIMED_SECONDS:
+                self._interpreter._interpreter.Invoke(entry.subgraph)
+                calls, spent = calls + 1, time.thread_time() - start
+        return spent / calls if calls else None
 
     def tensor(self, index: int, subgraph: int) -> np.ndarray | None:
         """As the last call left it. An empty tensor has no memory, and gives None."""

@@ -27,6 +27,9 @@ class Session:
     def run_again(self, entry: Entry, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return self._isolated.call("run_again", entry, dict(inputs))
 
+    def seconds_per_call(self, entry: Entry) -> float | None:
+        return self._isolated.call("seconds_per_call", entry)
+
     def tensor(self, index: int, subgraph: int) -> np.ndarray | None:
         return self._isolated.call("tensor", index, subgraph)
 

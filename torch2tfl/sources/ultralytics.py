@@ -58,7 +58,7 @@ def with_float_decoding(source: Source, options: Quantization | None) -> Quantiz
     The layers that give class logits stay float too: a range would clip the few high ones, which are the objects.
     """
     yolo = source.model
-    is_integer = options and options.modes[0].integer and not options.integer_only
+    is_integer = options and (options.is_auto or options.modes[0].integer) and not options.integer_only
     if not (options and is_integer and isinstance(yolo, Yolo) and yolo.task in _WITH_BOXES) or yolo.is_transformer:
         return options
     head = f"*.network.model.{len(yolo.network.model) - 1}"

@@ -10,6 +10,7 @@ from torch2tfl.overheads import on_first_use
 
 if TYPE_CHECKING:
     from torch2tfl.verification.answers import Exam, Question
+    from torch2tfl.verification.candidates import try_out
     from torch2tfl.verification.float16 import in_each_precision
     from torch2tfl.verification.job import Background
     from torch2tfl.verification.reference import widened
@@ -19,6 +20,7 @@ else:
         __name__,
         answers=["Exam", "Question"],
         float16=["in_each_precision"],
+        candidates=["try_out"],
         job=["Background"],
         reference=["widened"],
         signatures=["matched", "verify_signatures"],

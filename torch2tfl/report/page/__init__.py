@@ -24,6 +24,7 @@ def write_page(path: Path, title: str, tflite_file: Path, outcome: Outcome) -> N
     ]
     body = [
         sections.verdict(title, outcome),
+        sections.candidates(outcome.quantization),
         sections.answers(outcome.verification),
         sections.errors(outcome.verification),
         sections.sizes(file),

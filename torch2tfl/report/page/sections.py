@@ -94,6 +94,14 @@ def sizes(file: File) -> Markup:
     )
 
 
+def candidates(quantization: Summary | None) -> Markup | None:
+    if not (quantization and (auto := quantization.auto)):
+        return None
+    heads, *rows = auto.table()
+    weighed = [table(heads, rows, numbers=range(1, len(heads) - 1)), tag("p", auto.basis, class_="note")]
+    return _section("How the mode was chosen", auto.reason, weighed * bool(rows), auto.advice and tag("p", auto.advice))
+
+
 def floats(file: File, quantization: Summary | None) -> Markup:
     heading, kept = "What stayed float", quantization.kept if quantization else []
     if not (kept or contents.is_quantized(file)):

@@ -1,5 +1,6 @@
 """The steps that make a graph suit the GPU, in order."""
 
+from torch2tfl.ops.kernel_speeds import FLOATS, HALVES, Speeds
 from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.targets.float16.activation_overflow import overflows
 from torch2tfl.targets.float16.masks import for_float16
@@ -14,6 +15,9 @@ from torch2tfl.targets.target import Target
 from torch2tfl.transforms import RuleSet
 from torch2tfl.transforms.narrowing import narrowed
 from torch2tfl.transforms.overflow import overflow_risks
+
+# It computes in floats whatever the file holds, so integers would save no time.
+_SPEEDS = Speeds("a GPU", {FLOATS: 15, HALVES: 15}, varies=False, slow={})
 
 TARGET = Target(
     (ACCELERATOR, CLASSIC),
@@ -30,6 +34,6 @@ TARGET = Target(
     after_quantization=(quantized.RULES,),
     before_writing=(with_own_comparisons,),
     lints=(overflow_risks, overflows),
-    kernels=QuantizedKernels(blockwise=False),
+    kernels=QuantizedKernels(blockwise=False, speeds=_SPEEDS),
     xnnpack=False,
 )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch2tfl.ir import OPS, IntegerKernel, Op, Scale
 from torch2tfl.ops import tfl
+from torch2tfl.ops.kernel_speeds import FLOATS, INTEGERS, WIDE, Speeds
 from torch2tfl.ops.quantization_support import QuantizedKernels
 from torch2tfl.targets.kernel_table import takes
 from torch2tfl.targets.micro import fitting, quantized, workarounds
@@ -23,6 +24,18 @@ def _integer_kernel(op: Op, declared: IntegerKernel) -> IntegerKernel:
     return replace(declared, int16=None) if lacks_int16 else declared
 
 
+# The reference kernels take four times as long in float as in int8, and one instruction holds half as many int16.
+_SPEEDS = Speeds(
+    "a microcontroller",
+    {FLOATS: 800, INTEGERS: 200, WIDE: 400},
+    depthwise=(800, 400),
+    element=(1500, 1500),
+    conversion=1500,
+    channels_at_once=1,
+    varies=False,
+    slow={},
+)
+
 TARGET = Target(
     (MICRO,),
     before_fitting=(functools.partial(narrowed, everywhere=True),),
@@ -34,6 +47,7 @@ TARGET = Target(
         {op: _integer_kernel(op, op.integer) for op in OPS.values() if op.integer},
         hybrid=False,
         per_channel_dense=False,
+        speeds=_SPEEDS,
     ),
     xnnpack=False,
     optimised_kernels=False,
