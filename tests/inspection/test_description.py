@@ -67,9 +67,9 @@ def test_macs_are_half_of_pytorchs_flops(saved, make, shape):
 
 
 def test_macs_follow_nested_loops(saved):
-    path = saved(nn.LSTM(4, 8), torch.randn(200, 3, 4))
+    path = saved(nn.LSTM(4, 8), torch.randn(700, 3, 4))
     assert describe(path).to_dict()["operators"]["WHILE"] == 2
-    assert (signature(path)["macs"], signature(path)["macs_exact"]) == (200 * 3 * 4 * 8 * (4 + 8), True)
+    assert (signature(path)["macs"], signature(path)["macs_exact"]) == (700 * 3 * 4 * 8 * (4 + 8), True)
 
 
 def test_a_branch_counts_as_its_dearest_side(saved):

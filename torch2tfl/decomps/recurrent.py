@@ -1,7 +1,7 @@
 """Recurrent layers. The inputs of all steps are projected in one product, which leaves one product for each step."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -54,13 +54,16 @@ def _one_way(
     cell: Cell, x: Tensor, weights: Weights, state: list[Tensor], backward: bool, valid: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
     """A sequence's state stays as it is at the steps that are not `valid`."""
+    # One bias does for both, except in a GRU, whose reset gate scales the hidden one.
+    if cell is not _gru and weights.input_bias is not None and weights.hidden_bias is not None:
+        weights = replace(weights, input_bias=weights.input_bias + weights.hidden_bias, hidden_bias=None)
     projected, length = F.linear(x, weights.input, weights.input_bias), x.shape[0]
-    masks = [] if valid is None else [valid]
+    masks = [] if valid is None else [valid.to(x.dtype), (~valid).to(x.dtype)]  # XNNPACK has no SELECT
 
     def body(state: Sequence[Tensor], rows: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         new = cell(rows[0], weights, state)
         if masks:
-            new = [torch.where(rows[1], *pair) for pair in zip(new, state, strict=True)]
+            new = [y * rows[1] + old * rows[2] for y, old in zip(new, state, strict=True)]
         return new, new[:1]
 
     if static(length) and length <= LONGEST_UNROLLED:
@@ -122,5 +125,6 @@ def packed_rnn(
     bidirectional: bool,
 ) -> list[Tensor]:
     valid = (torch.arange(x.shape[0], dtype=torch.int32)[:, None] < lengths.int())[..., None]
+    x = torch.where(valid, x, 0)  # the padding may hold anything, and NaN would pass the masks
     output, *last = _network(_CELLS[kind])(x, start, weights, has_biases, layers, 0, False, bidirectional, False, valid)
     return [torch.where(valid, output, 0), *last]

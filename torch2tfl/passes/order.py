@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from torch2tfl.ir import Graph, Pass
 from torch2tfl.passes import (
@@ -15,10 +16,12 @@ from torch2tfl.passes import (
     padding,
     products,
     ranges,
+    scans,
     sums,
 )
 from torch2tfl.passes.concatenation import narrow_concatenations
 from torch2tfl.passes.layout import lay_out
+from torch2tfl.passes.loops import as_loops
 from torch2tfl.passes.shuffles import absorb_shuffles
 from torch2tfl.transforms import RuleSet, narrowing, run_passes
 
@@ -26,7 +29,7 @@ from torch2tfl.transforms import RuleSet, narrowing, run_passes
 _LOCAL = RuleSet(activations.RULES, algebra.RULES, broadcasts.RULES, filters.RULES, movement.RULES, products.RULES)
 SIMPLIFY = RuleSet(_LOCAL, ranges.RULES, narrowing.PROVED)
 # Into the convolutions and products, once no transposes stand between.
-FUSE = RuleSet(SIMPLIFY, padding.RULES, fusion.RULES)
+FUSE = RuleSet(SIMPLIFY, padding.RULES, fusion.RULES, scans.RULES)
 # Into forms that XNNPACK takes, which SIMPLIFY would undo.
 DELEGATE = RuleSet(delegation.RULES, filters.FOR_XNNPACK, sums.RULES)
 
@@ -36,7 +39,8 @@ FOR_XNNPACK: tuple[Pass, ...] = (DELEGATE, narrow_concatenations)
 def optimise(graphs: Mapping[str, Graph], xnnpack: bool, quantized: bool = False) -> dict[str, Graph]:
     """Each signature's graph. A weight that they would fold different things into is left alone, and stored once."""
     fuse = FUSE if quantized else RuleSet(FUSE, fusion.UNLESS_QUANTIZED)
-    passes: tuple[Pass, ...] = (SIMPLIFY, lay_out, fuse, absorb_shuffles, *FOR_XNNPACK * xnnpack)
+    loops = (scans.pair_directions, partial(as_loops, growth=0.04)) if xnnpack and not quantized else (as_loops,)
+    passes: tuple[Pass, ...] = (SIMPLIFY, lay_out, fuse, absorb_shuffles, *loops, *FOR_XNNPACK * xnnpack)
     results = {key: run_passes(passes, graph) for key, graph in graphs.items()}
     if len(graphs) == 1:
         return results

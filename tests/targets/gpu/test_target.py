@@ -11,7 +11,7 @@ from support import accelerator, random_graphs
 from support.gpu_files import answer, assert_close, assert_whole, convert, module_of
 from support.made_files import read
 from support.random_layers import random_layer
-from torch2tfl.decomps.tracing import regions
+from torch2tfl.passes import loops
 from torch2tfl.targets.gpu import unrolling
 from torch2tfl.targets.gpu.limits import ACCELERATOR, CLASSIC
 
@@ -148,7 +148,7 @@ def test_random_graphs_are_right_or_flagged(target, request):
 
 
 def test_loops_within_loops_unroll_and_long_ones_stay(monkeypatch):
-    rnn, x = nn.RNN(2, 2).eval(), randn(2 * regions.BLOCK + 3, 1, 2)
+    rnn, x = nn.RNN(2, 2).eval(), randn(2 * loops.BLOCK + 3, 1, 2)
     model = convert(rnn, x)
     assert_close(model(x), answer(rnn, x))
     assert not list(ACCELERATOR.rejections(read(model)))

@@ -171,6 +171,13 @@ def test_state_loops_and_branches(old):
     assert_runs(old, Remembering(), *((torch.randn(12, 32),) for _ in range(3)))
 
 
+def test_rounds_of_several_steps_in_both_directions(old):
+    calls = [(torch.randn(length, batch, 4),) for length, batch in [(43, 2), (1, 1), (150, 3)]]
+    layer = nn.LSTM(4, 96, bidirectional=True)
+    assert_runs(old, layer, calls[0])
+    assert_runs(old, layer, *calls, dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+
+
 def assert_as_accurate(old, module, args, margin=2, **options):
     """Within `margin` dB of what the usual file gives in today's runtime."""
     model, usual = converted(module, args, **options), converted(module, args, min_runtime=None, **options)

@@ -23,12 +23,12 @@ from torch2tfl.decomps.tracing.tensor import (
 )
 from torch2tfl.decomps.tracing.ways import Pair, join, link, trace_way
 from torch2tfl.errors import Unsupported
-from torch2tfl.ir import Builder, Constant, Graph, Value, current_builder, with_inputs
-from torch2tfl.ir.sizes import Size, ceil_div, static, symbols_in
+from torch2tfl.ir import Builder, Graph, Value, current_builder
+from torch2tfl.ir.sizes import Size, same, symbols_in
 from torch2tfl.ops import tfl
+from torch2tfl.transforms.nesting import closed
 
 Region = Callable[..., Sequence[Tensor]]
-BLOCK = 32  # WHILE copies all that it carries at every step, so a long scan collects its results a block at a time
 
 
 def branch(condition: Tensor, then: Region, otherwise: Region) -> list[Tensor]:
@@ -98,39 +98,18 @@ def scan(
     body: Callable[..., Any], carried: Sequence[Tensor], xs: Sequence[Tensor], backward: bool = False
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`carried, ys = body(carried, rows)` for each row of the tensors `xs`. Returns `carried`, and `ys` stacked."""
+    carried, xs = ([narrowed(traced(x)) for x in some] for some in (carried, xs))
     length, count = xs[0].shape[0], len(carried)
 
-    def rows(step: Tensor) -> list[Tensor]:
-        return [tfl.gather(x, step, axis=0) for x in xs]
+    def step(*tensors: Tensor) -> list[Tensor]:
+        return [narrowed(traced(y)) for some in body(tensors[:count], tensors[count:]) for y in some]
 
-    def stacks(size: Size) -> list[Tensor]:
-        return [torch.zeros(size, *y.shape, dtype=y.dtype) for y in sketch.outputs]
-
-    def written(stack: Tensor, part: Tensor, step: Tensor) -> Tensor:
-        first_axis = torch.tensor([1] + [0] * (stack.ndim - 1), dtype=torch.int32)
-        return tfl.dynamic_update_slice(stack, part, step * first_axis)
-
-    def run(first: Tensor | int, steps: Tensor | int, size: int, carried: Sequence[Tensor]) -> list[Tensor]:
-        def each(done: Tensor, *state: Tensor) -> list[Tensor]:
-            step = steps - 1 - done if backward else done
-            new, ys = body(state[:count], rows(step + first))
-            return [*new, *(written(stack, y[None], step) for stack, y in zip(state[count:], ys, strict=True))]
-
-        return repeat(steps, each, [*carried, *stacks(size)])
-
-    def block(done: Tensor, *state: Tensor) -> list[Tensor]:
-        first = (blocks - 1 - done if backward else done) * BLOCK
-        results = run(first, (length - first).clamp(max=BLOCK), BLOCK, state[:count])
-        return [*results[:count], *(written(*pair, first) for pair in zip(state[count:], results[count:], strict=True))]
-
-    # A first trace, which is thrown away, finds the shapes of the results.
-    sketch = _trace(lambda step, *state: body(state, rows(step))[1], [torch.zeros((), dtype=torch.int32), *carried])
-    if static(length) and length <= 2 * BLOCK:
-        results = run(0, length, length, carried)
-        return results[:count], results[count:]
-    blocks = ceil_div(length, BLOCK)
-    results = repeat(blocks, block, [*carried, *stacks(blocks * BLOCK)])
-    return results[:count], [tfl.slice(y, begin=[0] * y.ndim, size=[length, *y.shape[1:]]) for y in results[count:]]
+    (graph,), captured = _close([_trace(step, [*carried, *(wrap(Value(x.shape[1:], x.dtype)) for x in xs)])])
+    if same(length, 0):
+        return list(carried), [torch.zeros(0, *y.shape, dtype=y.dtype) for y in graph.outputs[count:]]
+    inputs = [*carried, *xs, *map(wrap, captured)]
+    results = emit(tfl.scan, inputs, step=graph, carried=count, read=len(xs), backward=backward)
+    return list(results[:count]), list(results[count:])
 
 
 def _trace(function: Region, like: Sequence[Tensor]) -> Graph:
@@ -156,20 +135,5 @@ def _graph(inputs: list[Value], builder: Builder, outputs: list[Value]) -> Graph
 
 
 def _close(graphs: list[Graph]) -> tuple[list[Graph], list[Value]]:
-    """Give the graphs the values that any of them takes from outside as further inputs."""
-    captured: dict[int, Value] = {}
-    for graph in graphs:
-        own = set(map(id, (*graph.inputs, *(value for node in graph.nodes for value in node.outputs))))
-        for value in filter(None, (*(x for node in graph.nodes for x in node.inputs), *graph.outputs)):
-            if id(value) not in own and not isinstance(value, Constant):
-                captured[id(value)] = value
-    outside = list(captured.values())
     with untraced():
-        return [
-            with_inputs(
-                replace(graph, inputs=graph.inputs + outside),
-                graph.inputs + [Value(*value.type) for value in outside],
-                lambda position, x: x,
-            )
-            for graph in graphs
-        ], outside
+        return closed(graphs)
