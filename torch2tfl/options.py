@@ -12,6 +12,7 @@ from typing import Any
 from torch2tfl.errors import ConversionError
 
 TARGETS = ("cpu", "gpu", "micro")  # each is a package in `targets/`
+SPEED = "speed"  # what `optimize` may be
 OLD_MINORS = range(14, 22)  # of TensorFlow Lite 2. All are held to the limits of the first.
 
 AUTO, TEXT_GENERATION = "auto", "text-generation"
@@ -246,6 +247,7 @@ class Options:
     gives real inputs for it. `target` is "cpu", "gpu" or "micro", and `min_runtime` the oldest TensorFlow Lite that
     must run the file, such as "2.14". `channels_last` exposes all images, or the named ones, as NHWC.
     `task` is a name, "auto" or a `Task`: the file then takes what an app has, and `calibration` may be a folder.
+    `optimize="speed"` lets the file grow where that makes it faster.
     With `verify`, the file is run in LiteRT against the source before it is returned.
     """
 
@@ -258,6 +260,7 @@ class Options:
     channels_last: ChannelsLast = False
     verify: bool | VerifyOptions = True
     language: LanguageOptions | None = None
+    optimize: str | None = None
 
     def __post_init__(self) -> None:
         self.quantization  # noqa: B018 - an unknown mode is refused now
@@ -268,6 +271,8 @@ class Options:
         _check_target(self.target, self.min_runtime)
         if self.target == "micro" and self.quantization and self.quantization.fp16_arithmetic:
             raise ConversionError("TFLite Micro has no fp16 arithmetic. Use int8, or no quantization.")
+        if self.optimize not in (None, SPEED):
+            raise ConversionError(f"optimize must be {SPEED!r} or None, not {self.optimize!r}")
 
     @property
     def quantization(self) -> Quantization | None:

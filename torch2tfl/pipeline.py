@@ -23,11 +23,21 @@ from torch2tfl.generation import Generator, WholeModel
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.ops import tfl
-from torch2tfl.options import Calibration, Options, Quantization, Task, VerifyOptions
+from torch2tfl.options import SPEED, Calibration, Options, Quantization, Task, VerifyOptions
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
 from torch2tfl.quantize import is_quantized
-from torch2tfl.results import Findings, Mismatch, Outcome, Report, SignatureSpec, Summary, TryOut, Verdict
+from torch2tfl.results import (
+    Findings,
+    Mismatch,
+    Outcome,
+    Report,
+    SignatureSpec,
+    Summary,
+    TryOut,
+    Verdict,
+    cost_of_speed,
+)
 from torch2tfl.runtime import ModelFile
 from torch2tfl.serialize import NamedGraph, write
 from torch2tfl.sources.source import Source
@@ -202,9 +212,10 @@ class _Run:
         with self.stage("lower"):
             graphs = self._lowered(captured)
         with self.stage("optimise"):
-            graphs = optimise(graphs, target.xnnpack, bool(quantization))
+            optimised = optimise(graphs, target.xnnpack, quantization, self.options.optimize == SPEED)
+            self.notices += [cost_of_speed(optimised.added_bytes)] if self.options.optimize else []
             fitting = target.before_fitting + target.before_quantization
-            self.floats = floats = {key: run_passes(fitting, graph) for key, graph in graphs.items()}
+            self.floats = floats = {key: run_passes(fitting, graph) for key, graph in optimised.graphs.items()}
         with self.stage("quantize") if quantization else contextlib.nullcontext():
             stand_in = self._stand_in(whole, floats.pop(WHOLE)) if whole else None
             graphs = floats if self.problems else self._quantized(floats, stand_in)

@@ -31,10 +31,11 @@ class Apply(Function):
         return self.function(x)
 
 
-def convert(function, *args, dynamic=None):
+def convert(function, *args, dynamic=None, **options):
     """The file's bytes. `dynamic` has an entry for each argument, as `dynamic_shapes` has."""
     module = Function(function).eval()
-    return bytes(torch2tfl.convert(module, args, dynamic_shapes=dynamic and (tuple(dynamic),), verify=False))
+    shapes = dynamic and (tuple(dynamic),)
+    return bytes(torch2tfl.convert(module, args, dynamic_shapes=shapes, verify=False, **options))
 
 
 def runner(content, resolver=OpResolverType.AUTO):
@@ -75,9 +76,9 @@ def assert_same(got, want, tolerance=1e-4, label=""):
         )
 
 
-def assert_converts(function, *args, also=(), dynamic=None, tolerance=1e-4):
+def assert_converts(function, *args, also=(), dynamic=None, tolerance=1e-4, **options):
     """Check the file on `args`, then on each tuple in `also`. Returns the names of its operators."""
-    content = convert(function, *args, dynamic=dynamic)
+    content = convert(function, *args, dynamic=dynamic, **options)
     trials = [args, *also]
     with torch.no_grad():
         wanted = [

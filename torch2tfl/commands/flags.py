@@ -117,6 +117,7 @@ target_options = _options(
         "--target", type=Choice(records.TARGETS, False), default="cpu", show_default=True, help="Where it will run."
     ),
     option("--min-runtime", metavar="VERSION", help="The oldest TensorFlow Lite that must run it, such as 2.14."),
+    option("--optimize", type=Choice([records.SPEED], False), help="Let the file grow where that makes it faster."),
     option("--channels-last", is_flag=True, help="Expose image inputs and outputs as NHWC."),
 )
 language_options = _options(

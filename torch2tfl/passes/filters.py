@@ -3,36 +3,36 @@
 import functools
 import itertools
 
-import torch
-
-from torch2tfl.ir import Constant, Node, Value, constant
-from torch2tfl.ir.sizes import known, same, static
+from torch2tfl.ir import Constant, Node, Value
+from torch2tfl.ir.sizes import greatest, known, same, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.layers import same_padding, window_of
+from torch2tfl.ops.shaping import part
+from torch2tfl.passes.cost_model import LEAST_GAIN, Form
+from torch2tfl.passes.taps import (
+    NO_MARGINS,
+    Margins,
+    along,
+    convolved,
+    framed,
+    has_plain_weights,
+    no_bias,
+    summed,
+    unpadded,
+)
 from torch2tfl.transforms import RuleSet
 
 MOST_DEPTHWISE_TAPS = 25  # beyond this, XNNPACK runs a depthwise convolution as one tiny product for each channel
-Margins = list[tuple[int, int]]  # zeros before and after the height, then the width
 
 RULES, FOR_XNNPACK = RuleSet(), RuleSet()
 
 
 def _part(node: Node, x: Value, margins: Margins, rows: range, columns: range, **changes: object) -> Value:
     """The convolution of `x`, with these margins, by only some rows and columns of the node's filter."""
-    before, after = [0] * 4, [0] * 4
-    for axis, taps in ((1, rows), (2, columns)):
-        gap = node.dilation[axis - 1]
-        before[axis] = margins[axis - 1][0] - taps.start * gap
-        after[axis] = margins[axis - 1][1] - (node.filter.shape[axis] - taps.stop) * gap
-    if min(before + after) < 0:
-        size = [n + min(first, 0) + min(last, 0) for n, first, last in zip(x.shape, before, after, strict=True)]
-        x = tfl.slice(x, begin=[max(-amount, 0) for amount in before], size=size)
-    if max(before + after) > 0:
-        x = tfl.pad(x, before=[max(amount, 0) for amount in before], after=[max(amount, 0) for amount in after])
+    axes = zip(margins, (rows, columns), node.filter.shape[1:3], node.dilation, strict=True)
+    left = [(a - taps.start * gap, b - (count - taps.stop) * gap) for (a, b), taps, count, gap in axes]
     out, _, _, depth = node.filter.shape
     taps = tfl.slice(node.filter, begin=[0, rows.start, columns.start, 0], size=[out, len(rows), len(columns), depth])
-    dilation = [gap if count > 1 else 1 for gap, count in zip(node.dilation, taps.shape[1:3], strict=True)]
-    return node.again(x=x, filter=taps, dilation=dilation, padding="VALID", **changes)
+    return convolved(node, x, left, taps, **changes)
 
 
 @RULES.rule(tfl.conv_2d, tfl.depthwise_conv_2d)
@@ -57,6 +57,32 @@ def drop_taps_in_the_padding(node: Node) -> Value | None:
     return _part(node, pad.x, list(zip(pad.before[1:3], pad.after[1:3], strict=True)), *kept)
 
 
+def skip_the_padding(node: Node, axis: int) -> Value | None:
+    """Each row of a dilated filter, or each column, is applied only where it reaches the image."""
+    count, gap, size = node.filter.shape[axis], node.dilation[axis - 1], node.out.shape[axis]
+    if count == 1 or (gap == 1 and not known(size < int(count / 4 / LEAST_GAIN))):  # too little of it is padding
+        return None
+    if node.stride[axis - 1] > 1 or not has_plain_weights(node) or not (found := unpadded(node)):
+        return None
+    x, margins = found
+    before = margins[axis - 1][0]
+    if before % gap or not same(x.shape[axis], size) or not known(size > 0):
+        return None
+    terms = []
+    for tap in range(count):
+        shift = tap * gap - before
+        reached = greatest(size - abs(shift), 1)  # on too small an image, one row of zeros
+        filter, bias = part(node.filter, axis, tap, 1), no_bias(node) if shift else node.bias
+        if known(size > abs(shift)):
+            rows = part(x, axis, max(shift, 0), reached)
+        else:
+            shifted = framed(x, along(axis, (max(-shift, 0), max(shift, 0)), NO_MARGINS))
+            rows = part(shifted, axis, shift if shift >= 0 else size - reached, reached)
+        y = convolved(node, rows, along(axis, (0, 0), margins), filter, bias=bias, activation="NONE")
+        terms.append(framed(y, along(axis, (0, size - reached)[:: 1 if shift >= 0 else -1], NO_MARGINS)))
+    return summed(terms, node.activation)
+
+
 @FOR_XNNPACK.rule(tfl.depthwise_conv_2d)
 def split_large_depthwise(node: Node) -> Value | None:
     """A convolution is the sum of those by the tiles of its filter."""
@@ -65,28 +91,24 @@ def split_large_depthwise(node: Node) -> Value | None:
         not isinstance(node.filter, Constant)
         or height * width <= MOST_DEPTHWISE_TAPS
         or not same(node.x.shape[3], channels)
+        or not (found := unpadded(node))
     ):
         return None
-    margins: Margins = [(0, 0), (0, 0)]
-    if node.padding == "SAME":
-        if not static(*node.x.shape[1:3]) and node.stride != [1, 1]:
-            return None
-        sizes = [size if static(size) else 1 for size in node.x.shape[1:3]]
-        margins = list(map(same_padding, sizes, window_of(node), node.stride))
-    x = node.x
-    axes = zip(x.shape[1:3], margins, node.stride, strict=True)
-    if any(any(pair) and not known(size >= max(pair) + step) for size, pair, step in axes):
-        before, after = ([0, *amounts, 0] for amounts in zip(*margins, strict=True))  # a tile may miss the image
-        x, margins = tfl.pad(x, before=before, after=after), [(0, 0), (0, 0)]
     wide = min(width, MOST_DEPTHWISE_TAPS)
     tiles = itertools.product(_bands(height, MOST_DEPTHWISE_TAPS // wide), _bands(width, wide))
-    zeros = constant([0.0] * channels, torch.float32)
-    total, *others, last = (
-        _part(node, x, margins, *tile, bias=zeros if i else node.bias, activation="NONE")
+    x, margins = found
+    axes = zip(x.shape[1:3], margins, node.stride, strict=True)
+    if any(any(pair) and not known(size >= max(pair) + step) for size, pair, step in axes):
+        x, margins = framed(x, margins), NO_MARGINS  # a tile may miss the image
+    terms = [
+        _part(node, x, margins, *tile, bias=no_bias(node) if i else node.bias, activation="NONE")
         for i, tile in enumerate(tiles)
-    )
-    return tfl.add(functools.reduce(tfl.add, others, total), last, activation=node.activation)
+    ]
+    return summed(terms, node.activation)
 
 
 def _bands(count: int, most: int) -> list[range]:
     return [range(start, min(start + most, count)) for start in range(0, count, most)]
+
+
+FORMS = [Form(functools.partial(skip_the_padding, axis=axis), (tfl.conv_2d,)) for axis in (1, 2)]

@@ -1,10 +1,11 @@
 """The order of the passes, and of the rules within each."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from torch2tfl.ir import Graph, Pass
+from torch2tfl.ir import Constant, Graph, Pass
+from torch2tfl.options import FLOAT, FP16, Quantization
 from torch2tfl.passes import (
     activations,
     algebra,
@@ -16,6 +17,7 @@ from torch2tfl.passes import (
     padding,
     products,
     ranges,
+    savings,
     scans,
     sums,
 )
@@ -36,14 +38,37 @@ DELEGATE = RuleSet(delegation.RULES, filters.FOR_XNNPACK, sums.RULES)
 FOR_XNNPACK: tuple[Pass, ...] = (DELEGATE, narrow_concatenations)
 
 
-def optimise(graphs: Mapping[str, Graph], xnnpack: bool, quantized: bool = False) -> dict[str, Graph]:
-    """Each signature's graph. A weight that they would fold different things into is left alone, and stored once."""
-    fuse = FUSE if quantized else RuleSet(FUSE, fusion.UNLESS_QUANTIZED)
-    loops = (scans.pair_directions, partial(as_loops, growth=0.04)) if xnnpack and not quantized else (as_loops,)
-    passes: tuple[Pass, ...] = (SIMPLIFY, lay_out, fuse, absorb_shuffles, *loops, *FOR_XNNPACK * xnnpack)
-    results = {key: run_passes(passes, graph) for key, graph in graphs.items()}
+@dataclass(frozen=True)
+class Optimised:
+    graphs: dict[str, Graph]  # by signature
+    added_bytes: int | None  # of weights, for the sake of speed. None where no form may spend any.
+
+
+def optimise(
+    graphs: Mapping[str, Graph], xnnpack: bool, quantization: Quantization | None = None, speed: bool = False
+) -> Optimised:
+    """A weight that the signatures would fold different things into is left alone, and stored once."""
+    fuse = FUSE if quantization else RuleSet(FUSE, fusion.UNLESS_QUANTIZED)
+    in_float = not quantization or {quantization.mode, *quantization.layers.values()} <= {FP16.name, FLOAT.name}
+    speed = speed and xnnpack and not quantization  # rounding would be magnified by the forms that spend size
+    loops = (scans.pair_directions, partial(as_loops, growth=0.04)) if xnnpack and not quantization else (as_loops,)
+    first: tuple[Pass, ...] = (SIMPLIFY, lay_out, fuse, absorb_shuffles, *loops)
+    last: tuple[Pass, ...] = ()
+    if xnnpack:
+        first += (partial(savings.around_resampling, in_float=in_float),)
+        last = (*[savings.for_speed if speed else savings.within_layers] * in_float, *FOR_XNNPACK)
+    compact = {key: run_passes(first, graph) for key, graph in graphs.items()}
+    results = {key: run_passes(last, graph) for key, graph in compact.items()}
+    for key, tied in _tied_weights(graphs, results).items():
+        compact[key] = run_passes(first, replace(graphs[key], shared=tied))
+        results[key] = run_passes(last, compact[key])
+    return Optimised(results, _weight_bytes(results) - _weight_bytes(compact) if speed else None)
+
+
+def _tied_weights(graphs: Mapping[str, Graph], results: Mapping[str, Graph]) -> dict[str, list[Constant]]:
+    """For each signature that has any, the weights that have another form in some other signature's result."""
     if len(graphs) == 1:
-        return results
+        return {}
     forms: dict[Hashable, set[Hashable]] = {}
     for key, graph in graphs.items():
         made: dict[str, set[Hashable]] = {}
@@ -51,7 +76,10 @@ def optimise(graphs: Mapping[str, Graph], xnnpack: bool, quantized: bool = False
             made.setdefault(x.name, set()).add(x.lineage)
         for x in graph.weights():
             forms.setdefault(x.lineage, set()).add(frozenset(made.get(x.name, ())))
-    for key, graph in graphs.items():
-        if tied := [x for x in graph.weights() if len(forms[x.lineage]) > 1]:
-            results[key] = run_passes(passes, replace(graph, shared=tied))
-    return results
+    tied = {key: [x for x in graph.weights() if len(forms[x.lineage]) > 1] for key, graph in graphs.items()}
+    return {key: weights for key, weights in tied.items() if weights}
+
+
+def _weight_bytes(graphs: Mapping[str, Graph]) -> int:
+    inputs = {x for graph in graphs.values() for node in graph.walk() for x in node.inputs}
+    return sum({x.lineage: x.numel() * x.dtype.itemsize for x in inputs if isinstance(x, Constant)}.values())

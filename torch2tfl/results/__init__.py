@@ -3,7 +3,7 @@
 from torch2tfl.results.answers import ChangedSample, TaskReport
 from torch2tfl.results.candidates import Candidate, Selection, TryOut
 from torch2tfl.results.formatting import progress_text, size_text, to_json
-from torch2tfl.results.outcome import Outcome, QuantizedSpec, SignatureSpec, TensorSpec
+from torch2tfl.results.outcome import Outcome, QuantizedSpec, SignatureSpec, TensorSpec, cost_of_speed
 from torch2tfl.results.quantization import Kept, Summary
 from torch2tfl.results.verdicts import Findings, Needs, Verdict, causes
 from torch2tfl.results.verification import Divergence, Generation, LayerReport, Mismatch, OutputReport, Report, Status

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch2tfl.results.formatting import to_json
+from torch2tfl.results.formatting import size_text, to_json
 from torch2tfl.results.quantization import Summary
 from torch2tfl.results.verdicts import Verdict
 from torch2tfl.results.verification import Report
@@ -73,3 +73,12 @@ class Outcome:
             document["quantization"] = self.quantization and self.quantization.to_dict()
             document |= {"seconds": self.seconds, "lowerings": self.lowerings} if verbose else {}
         return document
+
+
+def cost_of_speed(added_bytes: int | None) -> str:
+    """The notice of a conversion that was asked for speed."""
+    if added_bytes is None:
+        return "Optimising for speed changes only float files for the CPU, so this one is as it would be without."
+    if added_bytes <= 0:
+        return "Optimising for speed found no layer that more weights would make faster, and added nothing to the file."
+    return f"Optimising for speed added {size_text(added_bytes)} to the file."
