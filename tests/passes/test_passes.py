@@ -36,7 +36,7 @@ CASES = {
     "norm, bias and relu": (layers(CONV, nn.BatchNorm2d(4), nn.ReLU6()), IMAGE, on_pixels("CONV_2D")),
     "depthwise": (layers(nn.Conv2d(4, 8, 3, groups=4), nn.BatchNorm2d(8)), IMAGE, on_pixels("DEPTHWISE_CONV_2D")),
     "transposed": (
-        layers(nn.ConvTranspose2d(4, 2, 4, 2, 1), nn.BatchNorm2d(2), nn.ReLU()),
+        layers(nn.ConvTranspose2d(4, 2, 3, 1, 1), nn.BatchNorm2d(2), nn.ReLU()),
         IMAGE,
         on_pixels("TRANSPOSE_CONV"),
     ),

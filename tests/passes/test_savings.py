@@ -154,7 +154,6 @@ CHOSEN = {
     "a joined global average": (Joined(nn.AdaptiveAvgPool2d(1), 1, mode="bilinear"), 1025 / 2048),
     "two layers in a row": (chain(mixing(64, 256), mixing(256, 64), nn.ReLU()), 1 / 8),
     "a bottleneck stays": (chain(mixing(64, 16), mixing(16, 256)), 1),
-    "a dilated filter": (nn.Conv2d(64, 64, (3, 1), 1, (24, 0), 24), 1 / 2),
     "a plain filter stays": (nn.Conv2d(64, 64, 3, 1, 1), 1),
 }
 
@@ -170,6 +169,12 @@ def test_the_cost_model_chooses(name, tmp_path):
     assert_converts(module, x)
     plain = multiplications(module, x, tmp_path, target="gpu")
     assert multiplications(module, x, tmp_path) / plain == pytest.approx(share, rel=1e-3)
+
+
+def test_dilated_taps_skip_the_padding(tmp_path):
+    module, x = nn.Conv2d(512, 32, 3, 1, 12, 12), torch.randn(1, 512, 16, 16)
+    assert_converts(module, x)
+    assert multiplications(module, x, tmp_path) == 512 * 32 * (4 + 16 + 4) ** 2
 
 
 def test_a_narrowing_layer_goes_before_a_padded_average():

@@ -47,7 +47,7 @@ class CostModel:
         written = self._count(node.out.shape)
         element = CACHED + (UNCACHED - CACHED) * min(written / LARGE, 1)
         if node.op is tfl.depthwise_conv_2d or "window" in node.attrs:
-            taps = math.prod(node.attrs.get("window") or node.filter.shape[1:3])
+            taps = self._count(node.attrs.get("window") or node.filter.shape[1:3])
             return OPERATOR + written * max(element, TAP * taps)
         if node.op is tfl.batch_matmul:
             return OPERATOR + written * (self._count([node.x.shape[-2 if node.adj_x else -1]]) + STORE)

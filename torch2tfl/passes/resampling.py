@@ -3,6 +3,7 @@ stand on either side of them.
 """
 
 import functools
+import itertools
 
 import torch
 
@@ -96,12 +97,11 @@ def part_by_part(layer: Node) -> Value | None:
         return None
     if not any(map(_resampling, join.parts)) or not static(*(x.shape[3] for x in join.parts)):
         return None
-    apart, rest, start = [], [], 0
-    for x in join.parts:
-        (apart if _resampling(x) else rest).append((x, part(layer.filter, 3, start, x.shape[3])))
-        start += x.shape[3]
-    if rest:
-        apart.append(tuple(joined(pieces, 3) for pieces in zip(*rest, strict=True)))  # type: ignore[arg-type]
+    starts = itertools.accumulate((x.shape[3] for x in join.parts), initial=0)
+    pairs = [(x, part(layer.filter, 3, start, x.shape[3])) for x, start in zip(join.parts, starts, strict=False)]
+    apart = [(x, filter) for x, filter in pairs if _resampling(x)]
+    if rest := [(x, filter) for x, filter in pairs if not _resampling(x)]:
+        apart.append((joined([x for x, _ in rest], 3), joined([filter for _, filter in rest], 3)))
     terms = [
         convolved(layer, x, found[1], filter, bias=no_bias(layer) if i else layer.bias, activation="NONE")
         for i, (x, filter) in enumerate(apart)
