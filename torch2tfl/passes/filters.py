@@ -60,9 +60,9 @@ def drop_taps_in_the_padding(node: Node) -> Value | None:
 def skip_the_padding(node: Node, axis: int) -> Value | None:
     """Each row of a dilated filter, or each column, is applied only where it reaches the image."""
     count, gap, size = node.filter.shape[axis], node.dilation[axis - 1], node.out.shape[axis]
-    if count == 1 or (gap == 1 and not known(size < int(count / 4 / LEAST_GAIN))):  # too little of it is padding
+    if not has_plain_weights(node) or count == 1 or node.stride[axis - 1] > 1 or not (found := unpadded(node)):
         return None
-    if node.stride[axis - 1] > 1 or not has_plain_weights(node) or not (found := unpadded(node)):
+    if gap == 1 and not known(size < int(count / 4 / LEAST_GAIN)):  # too little of what it reads is padding
         return None
     x, margins = found
     before = margins[axis - 1][0]

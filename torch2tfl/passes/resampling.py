@@ -33,7 +33,7 @@ def _mixes_all_channels(layer: Node) -> bool:
 
 
 def _pointwise(layer: Node | None) -> bool:
-    return bool(layer and layer.filter.shape[1:3] == (1, 1) and layer.stride == [1, 1] and _mixes_all_channels(layer))
+    return bool(layer and _mixes_all_channels(layer) and layer.filter.shape[1:3] == (1, 1) and layer.stride == [1, 1])
 
 
 def _resampling(x: Value) -> Node | None:
