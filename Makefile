@@ -37,8 +37,10 @@ lint: $(VENV)/installed-dev
 docs: $(VENV)/installed-dev
 	$(BIN)/python -m torch2tfl.lowering.catalog > docs/operators.md
 
-# litert-torch pins versions of its own, so it gets an environment of its own.
+# litert-torch pins versions of its own, so it gets an environment of its own. pip has compiled it to bytecode,
+# which it does not do for an editable install such as ours.
 benchmark: $(VENV)-benchmark/installed
+	$(VENV)-benchmark/bin/python -m compileall -q torch2tfl
 	$(VENV)-benchmark/bin/python -m benchmarks.compare
 	$(VENV)-benchmark/bin/python -m benchmarks.dynamic
 	$(VENV)-benchmark/bin/python -m benchmarks.scaling

@@ -40,6 +40,17 @@ def caller(path: Path, inputs: Sequence[np.ndarray]) -> Callable[[], list[np.nda
     return lambda: [result for _, result in sorted(runner(**feed).items())]
 
 
+def onnx_caller(path: Path, inputs: Sequence[np.ndarray]) -> Callable[[], list[np.ndarray]]:
+    """As `caller`, in ONNX Runtime."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    feed = {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: session.run(None, feed)
+
+
 def latencies(calls: Sequence[Callable[[], Any]]) -> list[float]:
     """The median of each, in milliseconds. They take turns, so that a busy moment hits them alike."""
     samples: list[list[float]] = [[] for _ in calls]

@@ -95,3 +95,8 @@ MODELS = {
     "smollm2": Entry(_hub("ForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct"), _text(64), SEQUENCES),
     "wav2vec2": Entry(_hub("ForCTC", "facebook/wav2vec2-base-960h", "input_values"), _noise(16000), (1,)),
 }
+
+
+def get_model(name: str) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+    """For the command line: `benchmarks.models:get_model --model-arg name=resnet18`."""
+    return MODELS[name].build()
