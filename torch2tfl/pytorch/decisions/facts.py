@@ -1,5 +1,6 @@
 """What export has learnt of the numbers that come from data. What one way of a decision teaches must stay in it."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Knowledge:
         # Replays come this way again and again, and sympy is slow.
         self.open: set[tuple[Facts, Any]] = set()  # the expressions that these facts do not settle
         self._steps: dict[tuple[Facts, Any, bool], Facts] = {}
+        self._from_data = functools.cache(lambda *parts: bool(free_unbacked_symbols(parts)))
         self._seen: tuple[Any, Facts] | None = None
 
     def assume(self, condition: Any, value: bool) -> None:
@@ -70,14 +72,14 @@ class Knowledge:
             return
         env = self.env
         for table, then in ((env.replacements, facts.replacements), (env.axioms, facts.axioms)):
-            kept = {key: x for key, x in table.items() if key not in then and not free_unbacked_symbols([key, x])}
+            kept = {key: x for key, x in table.items() if key not in then and not self._from_data(key, x)}
             table.clear()
             table.update(then | kept)
         of_inputs = {symbol: env.var_to_range[symbol] for symbol in env.backed_var_to_val if symbol in env.var_to_range}
         for ranges in (self._first_ranges, facts.ranges, of_inputs):
             env.var_to_range.update(ranges)
         env.deferred_runtime_asserts = {symbol: list(some) for symbol, some in facts.asserts.items()}
-        env.divisible = facts.divisible | {one for one in env.divisible if not free_unbacked_symbols(one)}
+        env.divisible = facts.divisible | {one for one in env.divisible if not self._from_data(one)}
         env._version_counter += 1
         env._replacements_version_counter += 1
         env._prev_cache_key = env._get_key()

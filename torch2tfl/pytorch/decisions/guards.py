@@ -79,8 +79,9 @@ def _decide(run: Run, condition: Any) -> tuple[bool, bool]:
 def _sources(run: Run, expr: Any) -> dict[sympy.Symbol, tuple[fx.Node, int | None]]:
     """The first node that each symbol can be read off."""
     found: dict[sympy.Symbol, tuple[fx.Node, int | None]] = {}
+    wanted = expr.free_symbols
     for node in itertools.chain(run.recorder.tracer.graph.find_nodes(op="placeholder"), run.nodes()):
-        found |= {symbol: (node, axis) for symbol, axis in sources_of(node) if symbol in expr.free_symbols} | found
+        found |= {symbol: (node, axis) for symbol, axis in sources_of(node) if symbol in wanted} | found
     return found
 
 

@@ -301,7 +301,8 @@ class Run(TorchFunctionMode):
         with plainly():
             while isinstance(join := self.upcoming(), Join) and join.place == place:
                 self.replayed(Join)
-                read(join.leaves)
+                if join.leaves:
+                    read(join.leaves)
                 self.recorder.leave_way(self._entered[join.decision])
                 knowledge.restore(join.facts)
             if self.upcoming() is not None or place in way.arrivals or not self._entered:

@@ -47,7 +47,7 @@ class Variables:
     def at(
         self, frames: list[FrameType], names: dict[str, Any], new: Mapping[Position, Any], counter: Any = None
     ) -> dict[Hashable, Variable]:
-        """All that the rest of the run can read, with `new` leaves put in.
+        """All that the rest of the run can read, with `new` leaves put in. With any, the record may be incomplete.
 
         `names` is the last frame's `f_locals`. Python copies it back when that frame's trace function returns, unless
         it has been asked for again. `counter` is the iterator of a `for`, which no name holds.
@@ -62,6 +62,9 @@ class Variables:
         for depth, caller in enumerate(callers):
             walk.variable(depth, list(caller.f_locals.values()), is_unchanged=True)
         walk.variable("hidden state", (self._hidden, counter))
+        # A replay reads no record, and comes by each join so far: it must not look through the whole model at each.
+        if new and not any(isinstance(name, Holder) for name, _ in new):
+            return walk.found
         changed = set(self._start.changed()) | {name for name, _ in new}
         for holder in filter(changed.__contains__, self._start.contents):
             if isinstance(holder, Slots | Items) and not is_derived(holder, self._start.contents[holder]):
