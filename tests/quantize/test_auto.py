@@ -151,14 +151,31 @@ def test_some_options_need_data(options):
         torch2tfl.convert(dense(16, 16), torch.randn(1, 16), quantize=Quantization("auto", **options))
 
 
-def test_a_task_judges_by_its_answers():
-    """Its class is a picture's strongest channel."""
-    last = dense(3, 3)
-    last[0].weight.copy_(8 * torch.eye(3))
-    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), last).eval()
-    summary = converted(module, quantize="auto", calibration=PICTURES).summary
-    assert "by the task's measure, on 6 samples" in summary and "same top class" in summary
-    summary = converted(module, quantize="auto", calibration=PICTURES[:8]).summary
+class Colours(nn.Module):
+    """Its class is a picture's strongest channel. A large offset on the way leaves 8 bits no steps for that."""
+
+    def __init__(self, offset):
+        super().__init__()
+        self.body, self.offset = convolutions(3, 32, 32, 3, size=1), offset
+        for layer in self.body[::2]:
+            nn.init.dirac_(layer.weight)
+
+    def forward(self, x):
+        colours = self.body(x + 3).mean((2, 3))
+        return 8 * ((colours + self.offset).abs() - self.offset)
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_a_task_judges_by_its_answers(offset):
+    model = converted(Colours(offset).eval(), quantize="auto", calibration=PICTURES, target="micro")
+    assert "chose int8: the fastest that does its job by the task's measure, on 6 samples" in model.summary
+    assert "Same top class: 1.000" in model.summary and ("much harm" in model.summary) == bool(offset)
+
+
+def test_too_few_answers_do_not_judge():
+    summary = converted(
+        Colours(0).eval(), quantize="auto", calibration=PICTURES[:8], target="gpu", verify=False
+    ).summary
     assert "keeps 20 dB" in summary and "too few or too alike" in summary
 
 

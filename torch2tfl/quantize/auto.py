@@ -146,7 +146,7 @@ class _Search:
             raise errors[0]
         best = self._chosen()
         rows += [replace(one.row, verdict="chosen") if one is best else self._passed_over(one) for one in self.built]
-        rows.sort(key=lambda row: row.estimate)
+        rows.sort(key=lambda row: (row.bytes is None, row.estimate))
         measure = self.task.measure if self.task else None
         selection = Selection(self._reason(best), rows, self.speeds.described, measure, self._advice(best))
         return best.graph, replace(best.summary, auto=selection)

@@ -33,6 +33,7 @@ SENSITIVE = "the calibration data shows that rounding there does much harm"
 SOUND, WORTHWHILE, SLACK = 20.0, 3.0, 1.0  # in dB: the aim of mending, the least gain, and what fewer layers may lose
 MARGIN = 0.5  # in dB: a search fits the samples that judge it, so the fastest plan aims higher by this
 SAME_PRICE = 1 / 200  # of a plan's: the search for the fastest stops where no more than this is left to gain
+MOST_PRUNED = 6  # tries to do without a step that the search took
 BY_PRECISION = (INT8, INT16X8, DYNAMIC_INT4, DYNAMIC_INT8, WEIGHTS_ONLY, FP16, FLOAT)
 FEW = 1 / 10  # of the weights: the most that one stage of mending raises
 
@@ -78,7 +79,8 @@ class Budget:
         ):
             if snr >= target or not (steps := stage(plan)):
                 continue
-            plan, snr = self._fewest(plan, steps, target, self.measure(self._raised(plan, steps)))
+            steps, snr = self._fewest(plan, steps, target, self.measure(self._raised(plan, steps)))
+            plan = self._raised(plan, steps)
         if all(choice.mode is FLOAT or not (choice.mode.integer or weights_of(node)) for node, choice in plan.items()):
             raise ConversionError(f"the error budget of {target:g} dB cannot be met with any layer quantized")
         if snr < target:
@@ -99,7 +101,8 @@ class Budget:
             totals = itertools.accumulate(_weights_in(one.choices) for one in steps)
             steps = steps[: sum(total <= most for total in totals)]
             if steps and (best := self.measure(self._raised(plan, steps))) >= snr + WORTHWHILE:
-                plan, snr = self._fewest(plan, steps, min(SOUND, best - SLACK), best)
+                steps, snr = self._fewest(plan, steps, min(SOUND, best - SLACK), best)
+                plan = self._raised(plan, steps)
         return plan
 
     def fastest(
@@ -121,12 +124,26 @@ class Budget:
             cheaper, dearer = (estimate.price(self._raised(plan, steps[:n])) for n in (low, high))
             return abs(dearer - cheaper) < SAME_PRICE * dearer
 
-        return self._fewest(plan, steps, target + MARGIN, best, close)
+        steps, snr = self._fewest(plan, steps, target + MARGIN, best, close)
+        steps, snr = self._pruned(plan, steps, target + MARGIN, snr, estimate)
+        return self._raised(plan, steps), snr
+
+    def _pruned(
+        self, plan: Plan, steps: list[Raise], target: float, snr: float, estimate: Estimate
+    ) -> tuple[list[Raise], float]:
+        """The ranking is rough, so the dearest of the steps taken may not be needed after all."""
+        dearest = sorted(steps, key=lambda one: -estimate.price_of_change(plan, one.choices))
+        for node in list(dict.fromkeys(one.node for one in dearest))[:MOST_PRUNED]:
+            rest = [one for one in steps if one.node is not node]
+            fewer, price = self._raised(plan, rest), estimate.price(self._raised(plan, steps))
+            if estimate.price(fewer) < (1 - SAME_PRICE) * price and (found := self.measure(fewer)) >= target:
+                steps, snr = rest, found
+        return steps, snr
 
     def _fewest(
         self, plan: Plan, steps: list[Raise], target: float, snr: float, close: Callable[[int, int], bool] | None = None
-    ) -> tuple[Plan, float]:
-        """The plan with as few of the first steps as reach the target, or else all of them, which give `snr`."""
+    ) -> tuple[list[Raise], float]:
+        """As few of the first steps as reach the target, or else all of them, which give `snr`."""
         low, high = 0, len(steps)
         close = close or (lambda low, high: high - low <= CLOSE_ENOUGH * len(steps))
         while snr >= target and high - low > 1 and not close(low, high):
@@ -135,7 +152,7 @@ class Budget:
                 high, snr = middle, found
             else:
                 low = middle
-        return self._raised(plan, steps[:high]), snr
+        return steps[:high], snr
 
     def _raised(self, plan: Plan, steps: list[Raise]) -> Plan:
         plan = dict(plan)
