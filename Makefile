@@ -5,7 +5,7 @@ RUNTIMES := build/runtimes
 CHROMIUM ?= $(shell command -v chromium)
 VK_ICD_FILENAMES ?= /usr/lib/chromium/vk_swiftshader_icd.json
 
-.PHONY: demo test test-all test-runtimes runtimes lint docs benchmark benchmark-language
+.PHONY: demo test test-all test-runtimes test-arm runtimes lint docs benchmark benchmark-language
 
 demo: $(VENV)/installed
 	mkdir -p build
@@ -23,7 +23,11 @@ test-all: $(VENV)/installed-dev
 test-runtimes: runtimes $(VENV)/installed-dev
 	REQUIRE_RUNTIMES=1 $(BIN)/pytest -q -n auto
 
-runtimes: $(patsubst %,$(RUNTIMES)/%/installed,old micro lm mediapipe) examples/browser/node_modules/installed
+# LiteRT for aarch64, under qemu. No other target runs these tests.
+test-arm: $(RUNTIMES)/arm/installed $(VENV)/installed-dev
+	REQUIRE_RUNTIMES=1 $(BIN)/pytest -q tests/runtime/test_arm.py --arm
+
+runtimes: $(patsubst %,$(RUNTIMES)/%/installed,old micro vela lm mediapipe) examples/browser/node_modules/installed
 	@test -x "$(CHROMIUM)" || { echo "Chromium is missing: apt-get install chromium, or set CHROMIUM to its path." >&2; exit 1; }
 	@test -f "$(VK_ICD_FILENAMES)" || { echo "SwiftShader is missing: it comes with Chromium. Set VK_ICD_FILENAMES to its vk_swiftshader_icd.json." >&2; exit 1; }
 	@$(PYTHON) -c 'import ctypes; ctypes.CDLL("libvulkan.so.1")' 2>/dev/null || { echo "SwiftShader's Vulkan loader is missing: apt-get install libvulkan1." >&2; exit 1; }
@@ -78,12 +82,25 @@ $(VENV)-peer-language/installed:
 # The runtimes need conflicting versions of numpy, so each gets an environment of its own.
 PACKAGES_old := tflite-runtime==2.14.0 "numpy<2"
 PACKAGES_micro := --pre tflite-micro
+PACKAGES_vela := ethos-u-vela
 PACKAGES_lm := litert-lm
 PACKAGES_mediapipe := mediapipe
 
 $(RUNTIMES)/%/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(PACKAGES_$*)
+	touch $@
+
+# Python comes from conda-forge, and this machine's pip puts the aarch64 wheels beside it.
+$(RUNTIMES)/arm/installed:
+	@command -v qemu-aarch64 >/dev/null && test -f /usr/aarch64-linux-gnu/lib/libstdc++.so.6 || { echo "qemu or ARM's C libraries are missing: apt-get install qemu-user libstdc++6-arm64-cross." >&2; exit 1; }
+	@command -v micromamba >/dev/null || { echo "micromamba is missing: it fetches a Python for aarch64." >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create -q -y -p $(abspath $(@D)) --platform linux-aarch64 --override-channels -c conda-forge python=3.11
+	$(PYTHON) -m pip install -q --target $(@D)/packages --python-version 3.11 --only-binary :all: --no-compile \
+		$(patsubst %,--platform manylinux%_aarch64,2014 _2_27 _2_28) ai-edge-litert
+	printf '#!/bin/sh\nexec qemu-aarch64 "$$(dirname "$$0")/python3.11" "$$@"\n' > $(@D)/bin/emulated
+	chmod +x $(@D)/bin/emulated
 	touch $@
 
 examples/browser/node_modules/installed: examples/browser/package.json

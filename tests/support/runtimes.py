@@ -17,7 +17,7 @@ def installed(path, what):
 
 
 def program(environment, name="python"):
-    """From an environment of its own: "old" (tflite-runtime 2.14), "micro", "lm" (litert-lm) or "mediapipe"."""
+    """From an environment of its own: "old" (tflite-runtime 2.14), "micro", "vela", "lm" or "mediapipe"."""
     return installed(ROOT / "build" / "runtimes" / environment / "bin" / name, f"the {environment} runtime")
 
 
