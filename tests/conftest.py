@@ -6,7 +6,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="all of OpInfo and many random graphs, not a slice")
-    parser.addoption("--arm", action="store_true", help="the tests in the aarch64 runtime, as `make test-arm` runs them")
+    parser.addoption("--arm", action="store_true", help="the tests in the aarch64 runtime of `make test-arm`")
 
 
 @pytest.fixture(autouse=True)

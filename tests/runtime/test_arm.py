@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch2tfl
 from support.arm import CORES, arm_interpreter
-from support.converting import Apply, Function, assert_same, lively, operators, runner, snr
+from support.converting import Apply, Function, assert_same, lively, runner, snr
 from support.float16 import HALF, in_float16
 from support.random_layers import random_layer
 from torch2tfl import Quantization
@@ -118,7 +118,6 @@ def test_each_core_is_as_near_to_pytorch_as_this_machine(on, name, mode):
     ratios = {core: worst(on(core)(model, calls), want) for core in CORES}
     if mode in ("float", "int8", "int16x8"):
         ratios["without XNNPACK"] = worst(on("a76")(model, calls, xnnpack=False), want)
-    print(name, mode, least, ratios)
     assert min(ratios.values()) > least, ratios
 
 
@@ -127,8 +126,8 @@ def test_each_core_is_as_near_to_pytorch_as_this_machine(on, name, mode):
 )
 def test_float16_arithmetic_is_as_verification_computes_it(on, name, mode):
     model, calls, want = converted(name, Quantization(mode, fp16_arithmetic=True))
-    ratios, verified = {core: worst(on(core)(model, calls), want) for core in CORES}, worst(in_float16(model, *calls), want)
-    print(name, mode, verified, ratios)
+    ratios = {core: worst(on(core)(model, calls), want) for core in CORES}
+    verified = worst(in_float16(model, *calls), want)
     assert min(ratios.values()) > max(PERMITTED[mode], verified - 4), ratios
     if mode == "fp16":
         assert max(ratios["a76"], ratios["a710"]) < min(verified + 8, ratios["a53"] - 3)  # which has no float16
@@ -168,6 +167,18 @@ def test_norms_survive_float16(on, scale):
     x[1:] *= scale
     norm = nn.LayerNorm(64, 1e-12).eval()
     assert worst(on("a76")(torch2tfl.convert(norm, x, quantize=HALF), [[x]]), norm(x)) > 50
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(384), nn.GroupNorm(2, 4), Apply(lambda x: x * (x * x).mean(-1, True))])
+def test_layers_after_a_norm_stay_in_float16(on, norm):
+    """Summed in float32, this layer would have 69 dB."""
+    module, x = nn.Sequential(norm, nn.Linear(384, 64)).eval(), torch.randn(1, 4, 2, 384)
+    assert 45 < worst(on("a76")(torch2tfl.convert(module, x, quantize=HALF), [[x]]), module(x)) < 55
+
+
+def test_a_scaled_sum_in_float16(on):
+    module, x = Apply(lambda x: [x.sum(1) * 0.3, x.sum(0) / 7, 7 / x.abs().sum()]).eval(), torch.randn(6, 40)
+    assert worst(on("a76")(torch2tfl.convert(module, x, quantize=HALF), [[x]]), module(x)) > 55
 
 
 def test_dynamic_layers_still_corrupt_state_in_float16(on, monkeypatch):

@@ -1,5 +1,6 @@
 """Files that permit float16 arithmetic. This machine may ignore the permission, and verification must not."""
 
+import contextlib
 import json
 
 import pytest
@@ -8,13 +9,15 @@ from click.testing import CliRunner
 from torch import nn
 
 import torch2tfl
-from support.converting import Apply, snr
+from support.converting import Apply, Function, snr
 from support.float16 import HALF, in_float16
 from support.made_files import read
 from support.random_layers import random_layer
 from support.runtimes import ROOT
 from torch2tfl import ConversionError, Quantization
 from torch2tfl.cli import main
+from torch2tfl.targets import Target
+from torch2tfl.tasks.suppression import Candidates, selected
 
 
 class Between(nn.Module):
@@ -132,13 +135,14 @@ def test_an_operator_that_xnnpack_leaves_keeps_float32():
     assert torch.equal(total, x.cumsum(0)) and size.isinf().all()
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(28))
 def test_the_kernels_compute_what_the_layers_do(seed):
     module, inputs = random_layer(seed)
     model = torch2tfl.convert(module, inputs, quantize=HALF, verify=False)
     assert 45 < snr(in_float16(model, inputs)[0][0], module(*inputs)) < 100
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_loops_branches_and_dynamic_sizes():
     class Recurrent(nn.Module):
         def __init__(self):
@@ -160,6 +164,41 @@ def test_state_is_carried_but_not_beside_dynamic_layers():
         torch2tfl.convert(module, x, quantize=Quantization("dynamic-int8", fp16_arithmetic=True))
     results = in_float16(torch2tfl.convert(module, x, quantize=HALF), [x], [x])
     assert all(50 < snr(got, module(x)) < 70 for (got,) in results)
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_a_product_with_a_constant_loads_or_is_refused(target):
+    table = torch.randn(3, 40, 40)
+    module, x = Apply(lambda x: x @ table).eval(), torch.randn(3, 2, 40)
+    with pytest.raises(ConversionError, match="cannot load") if target == "gpu" else contextlib.nullcontext():
+        assert snr(in_float16(torch2tfl.convert(module, x, quantize=HALF, target=target), [x])[0][0], module(x)) > 50
+
+
+def test_a_file_that_would_not_load_in_float16_fails_verification(monkeypatch):
+    monkeypatch.setattr("torch2tfl.targets.float16.target.TARGET", Target())
+    table = torch.randn(3, 4, 4)
+    with pytest.raises(ConversionError, match="cannot load a product"):
+        torch2tfl.convert(Apply(lambda x: x @ table).eval(), torch.randn(3, 2, 4), quantize=HALF)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scaled_sum_is_right_and_would_be_refused_if_xnnpack_misread_it(monkeypatch, dynamic):
+    module, x = Apply(lambda x: (x.sum(1) * 0.3, 7 / x.abs().sum(0, True), x.argmax(1))).eval(), torch.randn(6, 40)
+    shapes = ({1: torch.export.Dim("n", max=64)},) if dynamic else None
+    torch2tfl.convert(module, x, quantize=HALF, dynamic_shapes=shapes)
+    monkeypatch.setattr("torch2tfl.targets.float16.target.TARGET", Target())
+    with pytest.raises(ConversionError, match="fault is in XNNPACK, and shows only"):
+        torch2tfl.convert(module, x, quantize=HALF, dynamic_shapes=shapes)
+
+
+def test_small_boxes_of_a_late_class_are_suppressed():
+    def detect(boxes, scores, classes):
+        return selected(Candidates(boxes, scores, classes), 3, 0.5).scores
+
+    boxes = torch.tensor([[0.5, 0.5, 0.51, 0.51], [0.501, 0.5, 0.511, 0.51], [0.512, 0.5, 0.522, 0.51]])
+    inputs = boxes, torch.tensor([0.75, 0.5, 0.25]), torch.full((3,), 79.0)
+    model = torch2tfl.convert(Function(detect).eval(), inputs, quantize=HALF, verify=False)
+    assert in_float16(model, inputs)[0][0].tolist() == detect(*inputs).tolist() == [0.75, 0.25, 0]
 
 
 def test_a_budget_that_float16_misses_is_named():

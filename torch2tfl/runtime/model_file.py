@@ -13,7 +13,7 @@ from torch2tfl.runtime.announcement import silence_announcement
 from torch2tfl.runtime.entries import entries_of
 from torch2tfl.runtime.local_session import RESOLVERS, LocalSession
 from torch2tfl.runtime.runner import Runner
-from torch2tfl.runtime.session import IN_FLOAT16, Session
+from torch2tfl.runtime.session import Session
 
 
 class ModelFile:
@@ -66,11 +66,11 @@ class ModelFile:
         with reading(self.path) as reader:
             return metadata.permits_float16(reader.metadata())
 
-    def in_float16(self) -> "ModelFile":
-        """The same file, while this object lives, with sessions that compute as a phone does."""
+    def with_kernels(self, kernels: str) -> "ModelFile":
+        """The same file, while this object lives, for sessions of another kind."""
         twin = ModelFile(self.path)
         twin.remove.detach()
-        twin.kernels = IN_FLOAT16
+        twin.kernels = kernels
         return twin
 
     @functools.cached_property

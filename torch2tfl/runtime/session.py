@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat import temporary
 from torch2tfl.runtime.entries import Entry
 from torch2tfl.runtime.local_session import LocalSession, default_threads
 from torch2tfl.runtime.worker import Isolated
 
-IN_FLOAT16 = "float16"
+IN_FLOAT16, FORCED, COMPILED = "float16", "forced float16", "compiled"  # the kernels of `float16/`
 
 
 class Session:
-    """Its arguments and methods are those of `LocalSession`. `kernels` may also be `IN_FLOAT16`."""
+    """Its arguments and methods are those of `LocalSession`. `kernels` may also be one of those above."""
 
     def __init__(self, path: Path, threads: int | None = None, kernels: str = "xnnpack", **options: Any) -> None:
         self._isolated = Isolated(_open, path.absolute(), threads or default_threads(), kernels, options)
@@ -46,6 +47,12 @@ class Session:
 
 
 def _open(path: Path, threads: int, kernels: str, options: dict[str, Any]) -> object:
+    if kernels in (FORCED, COMPILED):
+        from torch2tfl.runtime.float16.compiled_session import CompiledSession
+
+        if options:
+            raise ConversionError("LiteRT's CompiledModel does not show its tensors")
+        return CompiledSession(path, threads, kernels == FORCED)
     if kernels == IN_FLOAT16:  # the only object that brings torch into a worker
         from torch2tfl.runtime.float16.session import Float16Session
 

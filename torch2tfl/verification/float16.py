@@ -4,14 +4,19 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from torch2tfl.fileformat.reader import read_file
 from torch2tfl.results import Report
 from torch2tfl.runtime import ModelFile
+from torch2tfl.runtime.session import COMPILED, FORCED, IN_FLOAT16
+from torch2tfl.targets import by_tensor_name
+from torch2tfl.targets.float16.limits import FLOAT16
 from torch2tfl.verification import snr
 
 ADVICE = (
     "The file permits float16 arithmetic, and was run as a phone would run it: with three digits, no number above "
     "65504, and none under 0.00006 but zero. Rescale the values there, or leave out --fp16-arithmetic."
 )
+_XNNPACK = "The fault is in XNNPACK, and shows only when that computes in float16. Leave out --fp16-arithmetic."
 _MISSED = "In float16 arithmetic, the worst trial has {least:.1f} dB. The budget of {budget:g} dB was met in float32."
 
 
@@ -20,10 +25,17 @@ def in_each_precision(file: ModelFile, judge: Callable[[ModelFile], Report], bud
     native = judge(file)
     if not file.permits_float16:
         return native
-    report = replace(judge(file.in_float16()), fp16_arithmetic=True)
-    if report:
-        least = min((y.snr_db for y in report.outputs if y.snr_db is not None), default=math.inf)
-        missed = [_MISSED.format(least=least, budget=budget)] if budget and least < budget else []
-        return replace(report, notices=report.notices + missed) if native else native
-    failures = [text for text in report.failures if not (native and text == snr.ADVICE)]
-    return replace(report, failures=[*failures, ADVICE])
+    if rejections := FLOAT16.verdict(read_file(file.path), by_tensor_name).rejections_text():
+        return replace(native, failures=[*native.failures, rejections])
+    report = replace(judge(file.with_kernels(IN_FLOAT16)), fp16_arithmetic=True)
+    if not report:
+        failures = [text for text in report.failures if not (native and text == snr.ADVICE)]
+        return replace(report, failures=[*failures, ADVICE])
+    if not native:
+        return native
+    # Some files do not suit CompiledModel in any precision, and then it shows nothing.
+    if not (forced := judge(file.with_kernels(FORCED))) and judge(file.with_kernels(COMPILED)):
+        return replace(forced, failures=[forced.failures[0], _XNNPACK], divergence=None, fp16_arithmetic=True)
+    least = min((y.snr_db for y in report.outputs if y.snr_db is not None), default=math.inf)
+    missed = [_MISSED.format(least=least, budget=budget)] if budget and least < budget else []
+    return replace(report, notices=report.notices + missed)

@@ -2,6 +2,7 @@
 
 import functools
 
+from torch2tfl.targets.float16 import workarounds
 from torch2tfl.targets.float16.activation_overflow import overflows
 from torch2tfl.targets.float16.constant_overflow import ON_A_CPU
 from torch2tfl.targets.float16.limits import FLOAT16
@@ -12,5 +13,6 @@ from torch2tfl.targets.target import Target
 BESIDE_THE_GPU = Target((FLOAT16,))  # whose own steps protect the graph already
 TARGET = BESIDE_THE_GPU & Target(
     before_quantization=(functools.partial(with_scaled_norms, flushes=True), for_float16),
+    after_quantization=(workarounds.RULES,),
     lints=(functools.partial(overflows, advice=ON_A_CPU),),
 )
