@@ -63,8 +63,6 @@ class StateChangesForm(Exception):
 
 def find(module: nn.Module, example: Arguments, changes: Changes, constants: Sequence[Any]) -> list[Variable]:
     """The variables to keep, if any can be. `changes` and `constants` are those of an export that kept none."""
-    if not changes.stored:
-        return []
     with in_eval_mode(module, Owner.USER), warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")
         # An eager call shows only the way that it takes.

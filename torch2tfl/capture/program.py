@@ -14,7 +14,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from torch2tfl.capture import attribute_state, diagnosis, dynamic_shapes, python_state
+from torch2tfl.capture import diagnosis, dynamic_shapes
 from torch2tfl.capture.dynamic_shapes import Request, Slot
 from torch2tfl.capture.exportable import Arguments, Exportable, name_of, parameter_names
 from torch2tfl.capture.size_limits import SizeLimits
@@ -103,10 +103,18 @@ def _export(module: nn.Module, example: Arguments, asked: Mapping[Slot, Request]
     """A model that leaves tensors in its attributes for the next call is exported again, with these as buffers."""
 
     def described(program: ExportedProgram, changes: Changes) -> Captured:
-        notices = python_state.check(module, example, changes) + ao.observer_notices(module)
+        notices = ao.observer_notices(module)
+        if changes.holders:  # few models do, and the others need not wait for these imports
+            from torch2tfl.capture import python_state
+
+            notices[:0] = python_state.check(module, example, changes)
         return _describe(module, program, {slot: asked[slot] for slot in lengths}, notices)
 
     program, changes = _trace(module, example, lengths)
+    if not changes.stored:
+        return described(program, changes)
+    from torch2tfl.capture import attribute_state
+
     if variables := attribute_state.find(module, example, changes, list(program.constants.values())):
         try:
             with attribute_state.as_buffers(module, variables):

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
 from torch2tfl.decomps.tracing.tensor import Traced, traced, wrap
 from torch2tfl.ir import SLAB, SMALL, Constant, Type, blows_up, elementwise
+from torch2tfl.pytorch.dispatch import map_arguments
 
 aten = torch.ops.aten
 
@@ -21,10 +22,12 @@ def fold(op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Traced
     size = sum(source.numel() for source in sources)
     if op is aten.cat.default and size > SLAB and all(x.dtype == torch.float32 for x in tensors):
         return NotImplemented  # its rule folds too, and in slabs
-    frozen = tree_map_only(Traced, lambda x: _Source(x.cell.value, x.cell.is_complex), (args, kwargs))
+    frozen = map_arguments(
+        lambda x: _Source(x.cell.value, x.cell.is_complex) if isinstance(x, Traced) else x, args, kwargs
+    )
 
     def call(make: Callable[[Constant], Tensor], device: str) -> Any:
-        args, kwargs = tree_map_only(_Source, lambda source: source.build(make), frozen)
+        args, kwargs = map_arguments(lambda x: x.build(make) if isinstance(x, _Source) else x, *frozen)
         has_device = any(a.name == "device" and a.kwarg_only for a in op._schema.arguments)
         return op(*args, **(kwargs | {"device": device} if has_device else kwargs))
 

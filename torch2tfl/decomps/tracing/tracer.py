@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch2tfl.errors import Unsupported
 from torch2tfl.ir import NAMESPACE, OPS, Constant, Op
 from torch2tfl.ir.sizes import is_symbolic, simplified
 from torch2tfl.ops import tfl
+from torch2tfl.pytorch.dispatch import map_arguments
 
 DEEPEST = 48  # rules within rules
 _NEVER_FOLDED = ("scalar_tensor", "_assert_scalar")  # export asserts that sizes are at least 2, which need not hold
@@ -69,7 +70,7 @@ class Tracer(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = _map(_plain, args, kwargs or {})
+        args, kwargs = map_arguments(_plain, args, kwargs or {})
         if op.namespace == NAMESPACE:
             declared = OPS[op.overloadpacket.__name__]
             inputs = args[0] if declared.variadic else [*args, *[None] * (len(declared.tensors) - len(args))]
@@ -90,7 +91,7 @@ class Tracer(TorchDispatchMode):
                     if (result := folding.fold(op, args, kwargs, tensors)) is not NotImplemented:
                         return result
             if not ((constant and traits(op).views) or traits(op).mutates):
-                args, kwargs = _map(_narrow, args, kwargs)
+                args, kwargs = map_arguments(_narrow, args, kwargs)
             for rule in (*rules, None):
                 if rule and self._is_running(op, rule):
                     continue
@@ -122,7 +123,7 @@ class Tracer(TorchDispatchMode):
         self.user_rules.append(rule)
         given = args, kwargs
         if not (traits(op).mutates or traits(op).views):
-            given = _map(lambda x: x.cell.copy() if isinstance(x, Traced) else x, args, kwargs)
+            given = map_arguments(lambda x: x.cell.copy() if isinstance(x, Traced) else x, args, kwargs)
         try:
             result = rule.function(*_with_defaults(op, given[0]), **given[1])
         except (
@@ -164,13 +165,6 @@ def _owned(result: Any, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> An
 def _with_defaults(op: OpOverload, args: Any) -> list[Any]:
     """The dispatcher drops trailing arguments that have their default value."""
     return [*args, *(a.default_value for a in op._schema.arguments[len(args) :] if not a.kwarg_only)]
-
-
-def _map(function: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    def apply(x: Any) -> Any:
-        return list(map(function, x)) if isinstance(x, (list, tuple)) else function(x)
-
-    return list(map(apply, args)), {name: apply(x) for name, x in kwargs.items()}
 
 
 def _leaves(args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:

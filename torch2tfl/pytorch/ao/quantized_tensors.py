@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torch2tfl.pytorch.ao.grid import Grid
 from torch2tfl.pytorch.ao.operators import FLOAT_RESULT, QUANTIZED_RESULT
 from torch2tfl.pytorch.dispatch import outside_export
-from torch2tfl.pytorch.torchscript.translation import PACKAGE
+from torch2tfl.pytorch.torchscript.interception import PACKAGE
 
 _QPARAM = re.compile("scale|zero_point", re.IGNORECASE)
 _KEEP_QPARAMS = ("torch.ao.", PACKAGE)  # elsewhere, a buffer of such a name may be state

@@ -9,6 +9,7 @@ import torch
 
 from torch2tfl.pytorch.claimed_functions import _CLAIMS
 from torch2tfl.pytorch.half_weights import HALVES
+from torch2tfl.pytorch.torchscript.interception import OUR_NAME
 from torch2tfl.pytorch.torchscript.operators import DTYPES, enum_kind, schema_of
 
 # torch's stubs lack most of their methods.
@@ -19,7 +20,6 @@ Value: TypeAlias = Any
 
 MODULE_CALL = "torch2tfl::call"
 CLAIMED_CALL = "torch2tfl::claimed"
-OUR_NAME = "torch2tfl_function"
 
 _FUSED = (
     "aten::_native_multi_head_attention",

@@ -1,23 +1,20 @@
 """An ordinary module in place of a ScriptModule. Export sees its translation, and its results stay TorchScript's."""
 
-import contextlib
 import copy
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, ClassVar, cast
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch2tfl.pytorch.dispatch import outside_export
 from torch2tfl.pytorch.half_weights import HALVES
 from torch2tfl.pytorch.torchscript import graphs, values
-from torch2tfl.pytorch.torchscript.translation import PACKAGE, translate
+from torch2tfl.pytorch.torchscript.interception import PACKAGE
+from torch2tfl.pytorch.torchscript.translation import translate
 
 Function = Callable[..., Any]
 
@@ -25,8 +22,8 @@ _ROUNDING = 1e-6
 _is_inside: ContextVar[bool] = ContextVar("whether translated code is the caller", default=False)
 
 
-def without_torchscript(module: nn.Module) -> nn.Module:
-    """The module itself if it has none. Otherwise a copy that shares its tensors, and its other submodules."""
+def translated_module(module: nn.Module) -> nn.Module:
+    """A copy without TorchScript, which shares its tensors, and its other submodules."""
     builder = _Builder()
 
     @functools.cache
@@ -40,26 +37,12 @@ def without_torchscript(module: nn.Module) -> nn.Module:
         vars(twin).update(vars(module), _modules=children)
         return twin
 
-    return replaced(module) if any(isinstance(one, torch.jit.ScriptModule) for one in module.modules()) else module
+    return replaced(module)
 
 
-@contextlib.contextmanager
-def translated_functions() -> Iterator[None]:
-    """Within it, on this thread, a scripted or traced function runs as its translation."""
-    original, thread = torch.jit.ScriptFunction.__call__, threading.get_ident()
-
-    @functools.cache
-    def translated(function: Any) -> Function:
-        with outside_export():
-            return translate(graphs.prepared(function.graph, True), function.schema, function.name, {})
-
-    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread or function.name == graphs.OUR_NAME:
-            return original(function, *args, **kwargs)
-        return _in_float32(translated(function), args, kwargs)
-
-    with mock.patch.object(torch.jit.ScriptFunction, "__call__", call):
-        yield
+def translated_function(function: Any) -> Function:
+    python = translate(graphs.prepared(function.graph, True), function.schema, function.name, {})
+    return lambda *args, **kwargs: _in_float32(python, args, kwargs)
 
 
 class _Translated(nn.Module):

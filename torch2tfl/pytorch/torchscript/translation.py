@@ -16,8 +16,7 @@ from typing import Any
 from torch2tfl.errors import one_line
 from torch2tfl.pytorch.torchscript import operators, values
 from torch2tfl.pytorch.torchscript.graphs import CLAIMED_CALL, MODULE_CALL, Block, Graph, Node, Value, claimed_function
-
-PACKAGE = "torchscript"  # of the written code, which counts as the user's
+from torch2tfl.pytorch.torchscript.interception import PACKAGE
 
 _ENDLESS = 2**63 - 1  # the number of turns of a `while`
 _BUILTINS = ("getattr", "setattr", "range", "RuntimeError")
