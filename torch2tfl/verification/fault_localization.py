@@ -43,7 +43,8 @@ def bounds_of(steps: Sequence[Step], matches: Mapping[Step, Match], file: Counte
     owning = set(owners.values())
     leaving = [step for step in steps if any(reader.place.module != step.place.module for reader in step.readers)]
     counts = Counter((step.place.module, step.size) for step in leaving)
-    named = {s for s in leaving if len(file.leaving[s.place.module, s.size]) >= counts[s.place.module, s.size]}
+    held = {step: file.sizes[matches[step].probe] for step in leaving if step in matches}
+    named = {s for s in held if len(file.leaving[s.place.module, held[s]]) >= counts[s.place.module, s.size]}
     bounds = {}
     disordered: set[Step] = set()  # they follow a transpose that the file has put off
     for step in steps:

@@ -19,6 +19,8 @@ from torch2tfl.verification.intermediates import Probe
 
 ROWS, CHANNELS = 32, 16  # of the sample that picks a tensor and a layout
 LAYOUTS = 120
+FEW_ROWS, LEAST_WIDTH = 16, 8  # of a tensor that is held whole, as it may be some rows of the source's
+MOST_PARTIAL = 16  # such tensors of one module and width
 RELATED = 0.6  # unrelated tensors have an error of 1 or more
 WORST = 1e10
 
@@ -38,15 +40,21 @@ class Match:
 
 
 class Counterparts:
-    """The file's tensors after one call. Only a small sample of each is held."""
+    """The file's tensors after one call. Of a large one, only a small sample is held."""
 
     def __init__(self, probes: Sequence[Probe], read: Callable[[Probe], Tensor], paths: Mapping[str, str]) -> None:
         """`paths` gives one name to a module that has several."""
         self._read, self._paths = read, paths
         self._groups: dict[int, dict[torch.Size, list[tuple[Probe, Tensor]]]] = defaultdict(lambda: defaultdict(list))
         self.leaving: dict[tuple[str | None, int], list[Probe]] = defaultdict(list)
+        self._few_rows: dict[tuple[str | None, int], list[Tensor]] = defaultdict(list)  # by module and width
+        self.sizes: dict[Probe, int] = {}
         for probe in probes:
             if (x := read(probe)).numel():
+                self.sizes[probe] = x.numel()
+                if x.ndim and x.shape[-1] >= LEAST_WIDTH and len(_as_rows(x)) <= FEW_ROWS:
+                    few = self._few_rows[self.module_of(probe), x.shape[-1]]
+                    few += [x] * (len(few) < MOST_PARTIAL)
                 self._groups[x.numel()][x.shape].append((probe, _tamed(x.flatten()[_grid(x.shape)])))
                 self.leaving[self.module_of(probe), x.numel()] += [probe] * probe.leaves_module
 
@@ -57,13 +65,29 @@ class Counterparts:
         if want.is_complex():
             return None
         want, module = want.detach().float(), self._paths.get(step.place.module, step.place.module)
+        found = self._match(step, want, module)
+        if not want.ndim or (found and found.least < RELATED):
+            return found
+        partial = [one for rows in self._rows_held(want, module) if (one := self._match(step, rows, module, True))]
+        best = min(partial, key=lambda one: one.error, default=None)
+        return best if best and (not found or best.error < RELATED) else found
+
+    def _rows_held(self, want: Tensor, module: str) -> Iterator[Tensor]:
+        """The file may compute only the rows that are read, or their mean. For each such tensor, the nearest rows."""
+        if held := [x for x in self._few_rows[module, want.shape[-1]] if x.numel() < want.numel()]:
+            rows = torch.cat([_as_rows(want), _as_rows(want).mean(0, keepdim=True)])
+            tamed = _tamed(rows)
+            yield from (rows[torch.cdist(_tamed(_as_rows(x)), tamed).argmin(1)].view(x.shape) for x in held)
+
+    def _match(self, step: Step, want: Tensor, module: str, partial: bool = False) -> Match | None:
         scored = list(self._scored(want, None if step.rearranges else module))
         if not scored:
             return None
         _, probe, order = min((plain for plain, _ in scored), key=lambda one: one[0])
         got = self._read(probe)
         error = error_of(got, want.permute(order).reshape(got.shape))
-        if step.rearranges or error < 1e-11:
+        is_result = probe.leaves_module and not (probe.may_be_scaled or probe.may_be_affine)
+        if step.rearranges or error < 1e-11 or (partial and is_result):  # so few rows would fit any other tensor
             return Match(probe, error, error)
         _, fitted, order = min((best for _, best in scored), key=lambda one: one[0])
         least, overfits = error, False
