@@ -129,6 +129,20 @@ def test_changed_weights(kind, mode):
             assert {path} <= set(blamed(report)) <= {path} | fused, str(report)
 
 
+class Classifier(Transformer):
+    def forward(self, ids):
+        return self.head(self.blocks(self.embed(ids))[:, -1])
+
+
+@pytest.mark.parametrize("path", ["blocks.1.proj", "blocks.1.up", "blocks.1.down"])
+def test_a_block_of_which_one_token_is_computed(path):
+    module, samples = made(Classifier)
+    file = file_of(module, *samples[0])
+    slight, gross = (torch2tfl.verify(changed(module, path, *f), file, samples[0], trials=0) for f in ([], [shuffled]))
+    assert {path} <= set(blamed(slight)) <= {path} | PLANTED[Transformer].get(path, set()), str(slight)
+    assert path in blamed(gross) and len(blamed(gross)) <= 4, str(gross)
+
+
 @pytest.mark.parametrize("mode", ["fp16", "dynamic-int4", "int16x8"])
 def test_the_other_modes(mode):
     module, samples = made(Transformer)

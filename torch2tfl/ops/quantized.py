@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from tflite import BuiltinOperator as Code
 
-from torch2tfl.ir import Layout, Node, op
+from torch2tfl.ir import Constant, Graph, Layout, Node, op
 from torch2tfl.ir.declaration import Index
 from torch2tfl.ir.dtypes import ANY
 from torch2tfl.ir.lazy import Tensor, torch
 
 # Weights that the model itself keeps in these dtypes have names that end so. The passes keep a constant's name.
 PACKED_INT8, PACKED_FLOAT16 = PACKED = "packed_int8", "packed_float16"
+
+
+def came_quantized(graph: Graph) -> bool:
+    """Whether the model itself rounds any of its weights or activations."""
+    nodes = list(graph.walk())
+    names = (x.name for node in nodes for x in node.inputs if isinstance(x, Constant))
+    return any(node.op is fake_quantize for node in nodes) or any(name.endswith(PACKED) for name in names)
 
 
 def _dequantize_version(node: Node) -> int:

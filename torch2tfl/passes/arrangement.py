@@ -30,10 +30,16 @@ class Arrangement:
     def transposed(self, perm: Sequence[int]) -> "Arrangement":
         return Arrangement(self.base, tuple(self.axes[a] for a in perm), tuple(self.shape[a] for a in perm))
 
+    def regrouped(self, shape: Sequence[Size]) -> "Arrangement | None":
+        """Reshaped, if every factor can stay within its own axis of the base."""
+        axes = _grouped(_long(self.axes), shape)
+        return None if axes is None else Arrangement(self.base, axes, tuple(shape))
+
     def reshaped(self, shape: Sequence[Size]) -> "Arrangement":
-        for factors in (_long(self.axes), _runs(self.axes)):
-            if (axes := _grouped(factors, shape)) is not None:
-                return Arrangement(self.base, axes, tuple(shape))
+        if regrouped := self.regrouped(shape):
+            return regrouped
+        if (axes := _grouped(_runs(self.axes), shape)) is not None:
+            return Arrangement(self.base, axes, tuple(shape))
         if self.is_free():
             return replace(Arrangement.of(Value(shape, self.base.dtype)), base=self.base)
         return Arrangement.of(self.value()).reshaped(shape)
@@ -99,10 +105,10 @@ def _grouped(factors: list[Factor], shape: Sequence[Size]) -> tuple[tuple[Factor
             if not pending:
                 return None
             place, length = pending.pop()
-            if (rest := _quotient(size, length)) is not None:
+            if (rest := quotient(size, length)) is not None:
                 own.append((place, length))
                 size = rest
-            elif (rest := _quotient(length, size)) is not None:
+            elif (rest := quotient(length, size)) is not None:
                 own.append(((*place, 0), size))
                 pending.append(((*place, 1), rest))
                 size = 1
@@ -112,12 +118,12 @@ def _grouped(factors: list[Factor], shape: Sequence[Size]) -> tuple[tuple[Factor
     return None if pending else tuple(axes)
 
 
-def _quotient(a: Size, b: Size) -> Size | None:
+def quotient(a: Size, b: Size) -> Size | None:
     if static(a, b):
         return a // b if a and b and a % b == 0 else None
     if same(a, b):
         return 1
     if static(a) or same(b, 0):
         return None
-    quotient = simplified(a // b)
-    return quotient if same(quotient * b, a) else None
+    times = simplified(a // b)
+    return times if same(times * b, a) else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from torch2tfl.ir import Constant, Graph, Pass
+from torch2tfl.ops.quantized import came_quantized
 from torch2tfl.options import FLOAT, FP16, Quantization
 from torch2tfl.passes import (
     activations,
@@ -13,10 +14,12 @@ from torch2tfl.passes import (
     delegation,
     filters,
     fusion,
+    heads,
     movement,
     padding,
     products,
     ranges,
+    reassociation,
     savings,
     scans,
     sums,
@@ -25,13 +28,18 @@ from torch2tfl.passes.concatenation import narrow_concatenations
 from torch2tfl.passes.layout import lay_out
 from torch2tfl.passes.loops import as_loops
 from torch2tfl.passes.shuffles import absorb_shuffles
+from torch2tfl.passes.slicing import Slicing
+from torch2tfl.passes.streaming import stream_weights
+from torch2tfl.passes.twins import share_twins
 from torch2tfl.transforms import RuleSet, narrowing, run_passes
 
 # Towards one plain form, before and after the layout is chosen.
 _LOCAL = RuleSet(activations.RULES, algebra.RULES, broadcasts.RULES, filters.RULES, movement.RULES, products.RULES)
 SIMPLIFY = RuleSet(_LOCAL, ranges.RULES, narrowing.PROVED)
 # Into the convolutions and products, once no transposes stand between.
-FUSE = RuleSet(SIMPLIFY, padding.RULES, fusion.RULES, scans.RULES)
+FUSE = RuleSet(SIMPLIFY, padding.RULES, fusion.RULES, scans.RULES, reassociation.RULES)
+# Into the order of products that takes least time. Some weights are then no layer's, and cannot be quantized.
+FLOAT_PRODUCTS = RuleSet(reassociation.FOR_XNNPACK, heads.RULES)
 # Into forms that XNNPACK takes, which SIMPLIFY would undo.
 DELEGATE = RuleSet(delegation.RULES, filters.FOR_XNNPACK, sums.RULES)
 
@@ -52,11 +60,14 @@ def optimise(
     in_float = not quantization or {quantization.mode, *quantization.layers.values()} <= {FP16.name, FLOAT.name}
     speed = speed and xnnpack and not quantization  # rounding would be magnified by the forms that spend size
     loops = (scans.pair_directions, partial(as_loops, growth=0.04)) if xnnpack and not quantization else (as_loops,)
-    first: tuple[Pass, ...] = (SIMPLIFY, lay_out, fuse, absorb_shuffles, *loops)
+    floats = xnnpack and not quantization and not any(map(came_quantized, graphs.values()))
+    first: tuple[Pass, ...] = (SIMPLIFY, share_twins, Slicing(xnnpack, floats), lay_out, fuse, absorb_shuffles, *loops)
     last: tuple[Pass, ...] = ()
     if xnnpack:
         first += (partial(savings.around_resampling, in_float=in_float),)
         last = (*[savings.for_speed if speed else savings.within_layers] * in_float, *FOR_XNNPACK)
+    if floats:  # the signatures of a bundle may also run on a GPU, which needs its layers
+        first += (FLOAT_PRODUCTS, *[stream_weights] * (len(graphs) == 1))
     compact = {key: run_passes(first, graph) for key, graph in graphs.items()}
     results = {key: run_passes(last, graph) for key, graph in compact.items()}
     for key, tied in _tied_weights(graphs, results).items():
