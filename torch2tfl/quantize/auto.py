@@ -26,7 +26,10 @@ from torch2tfl.quantize.plan import Plan, Planner
 from torch2tfl.quantize.quantizer import MENDING_SAMPLES, Calibrated, Host, calibrating, judged_in, split
 from torch2tfl.results import Candidate, Selection, Summary, TryOut
 
-TIE = 1.03  # estimates within this of each other count as equal
+TIE, WIDE_TIE = (
+    1.03,
+    1.1,
+)  # figures within this count as equal: the estimate that decides, and those that break its ties
 HOPELESS = 1.5  # times the best estimate so far, beyond which a mode is not calibrated
 WORTH_ADVICE = 1.2  # times as fast on other processors
 FEWEST_SAMPLES, FEWEST_ANSWERS = 4, 4  # to compare modes at all; and kept back, for a task's measure to judge
@@ -205,9 +208,9 @@ class _Search:
     def _chosen(self) -> _Built:
         """Of equals, the fastest on the usual processor, then the smallest, and then the most accurate."""
         tied = [one for one in self.built if one.passes]
-        for cost in map(operator.attrgetter, ("time", "usual_time", "row.bytes")):
-            least = min(map(cost, tied), default=0)
-            tied = [one for one in tied if cost(one) <= TIE * least]
+        for name, tie in (("time", TIE), ("usual_time", WIDE_TIE), ("row.bytes", WIDE_TIE)):
+            least = min(map(cost := operator.attrgetter(name), tied), default=0)
+            tied = [one for one in tied if cost(one) <= tie * least]
         best = max(tied or self.built, key=lambda one: (one.row.score or 0, one.row.snr_db or 0))
         if self.options.min_snr and (snr := best.row.snr_db or 0) < self.target:
             raise ConversionError(

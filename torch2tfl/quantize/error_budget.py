@@ -134,6 +134,8 @@ class Budget:
         """The ranking is rough, so the dearest of the steps taken may not be needed after all."""
         dearest = sorted(steps, key=lambda one: -estimate.price_of_change(plan, one.choices))
         for node in list(dict.fromkeys(one.node for one in dearest))[:MOST_PRUNED]:
+            if snr < target + MARGIN:  # there is nothing to spare
+                break
             rest = [one for one in steps if one.node is not node]
             fewer, price = self._raised(plan, rest), estimate.price(self._raised(plan, steps))
             if estimate.price(fewer) < (1 - SAME_PRICE) * price and (found := self.measure(fewer)) >= target:
