@@ -30,16 +30,16 @@ def products(module, *args, name="FULLY_CONNECTED", **options):
     ("length", "steps"), [(10, [1]), (40, [5]), (47, [1, 4]), (51, [3]), (400, [5]), (401, [1, 4])]
 )
 def test_a_round_takes_several_steps(length, steps):
-    assert products(nn.GRU(8, 128), torch.randn(length, 1, 8)) == steps
+    assert products(nn.GRU(8, 96), torch.randn(length, 1, 8)) == steps
 
 
 def test_a_round_reads_and_writes_once():
-    (body,) = bodies(convert(nn.LSTM(8, 128), torch.randn(40, 1, 8)))
+    (body,) = bodies(convert(nn.LSTM(8, 80), torch.randn(40, 1, 8)))
     assert body.count("GATHER") == body.count("DYNAMIC_UPDATE_SLICE") == 1
 
 
 def test_wide_layers_take_one_step_at_a_time():
-    assert products(nn.LSTM(2, 320), torch.randn(40, 1, 2)) == [1]
+    assert products(nn.LSTM(2, 320), torch.randn(40, 2, 2)) == [1]
 
 
 def test_rounds_cost_a_small_file_little():
@@ -67,9 +67,9 @@ def test_both_directions_share_a_loop(make):
 
 
 def test_rounds_of_any_length_and_batch():
-    layer = nn.LSTM(4, 128, bidirectional=True)
-    others = [(torch.randn(length, batch, 4),) for length, batch in [(1, 1), (3, 2), (4, 1), (64, 3), (201, 1)]]
-    x, sizes = torch.randn(50, 2, 4), [{0: ANY, 1: ANY}]
+    layer = nn.LSTM(160, 64, bidirectional=True)
+    others = [(torch.randn(length, batch, 160),) for length, batch in [(1, 1), (3, 2), (4, 1), (64, 3), (201, 1)]]
+    x, sizes = torch.randn(50, 2, 160), [{0: ANY, 1: ANY}]
     assert products(layer, x, name="BATCH_MATMUL", also=others, dynamic=sizes) == [1, 4]
 
 
@@ -136,3 +136,12 @@ def test_quantized_at_any_length(mode):
     model = torch2tfl.convert(layer, data[0], quantize=mode, calibration=data, dynamic_shapes=[{0: ANY}], verify=False)
     x = torch.randn(70, 2, 8)
     assert snr(model(x)[0], layer(x)[0].detach()) > 18
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_wide_step_of_one_row_takes_short_sums(kind, bidirectional):
+    layer, x = kind(8, 128, bidirectional=bidirectional), torch.randn(12, 1, 8)
+    assert_converts(layer, x)
+    body = operators(convert(layer, x), 2)
+    assert "CONV_2D" in body and not {"FULLY_CONNECTED", "BATCH_MATMUL"} & set(body)

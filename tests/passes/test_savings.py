@@ -83,6 +83,28 @@ def test_skipping_the_padding(force, dynamic):
     assert len(replaced) >= len(layers)
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 2, 5, 5), (2, 4, 5, 4, 6)])
+def test_skipping_the_padded_frames(force, shape):
+    replaced = force(filters.FORMS[-1])
+    causal = nn.Sequential(nn.ConstantPad3d((0, 0, 0, 0, 1, 0), 0), nn.Conv3d(4, 6, (2, 1, 1)))
+    layers = [
+        nn.Sequential(nn.Conv3d(4, 6, 3, (1, 2, 1), 1), nn.ReLU()),
+        nn.Conv3d(4, 6, (3, 1, 1), padding=(1, 0, 0)),
+        causal,
+    ]
+    for layer in layers:
+        assert_converts(nn.Sequential(nn.Conv3d(4, 4, 1), nn.Tanh(), layer), torch.randn(shape))
+    assert len(replaced) == len(layers)
+
+
+def test_several_pixels_at_once(force):
+    torch.manual_seed(0)
+    replaced, draw = force(polyphase.NARROW), random.Random(0)
+    layers = [random_convolution(draw, gaps=(1,), groups=(1,)) for _ in range(8)] + [nn.Conv2d(4, 1, 3, 1, 1)]
+    assert_converts(side_by_side(layers), torch.randn(2, 4, 9, 13))
+    assert len(replaced) > 4
+
+
 def test_transposed_convolutions_by_phases(force):
     replaced = force(polyphase.TRANSPOSED)
     shapes = [(2, 2, 0, 0), (4, 2, 1, 0), (3, 2, 1, 1), (3, 2, 0, 0), (5, 3, 2, 1), ((1, 16), (1, 8), (0, 4), 0)]
@@ -212,7 +234,11 @@ def test_speed_spends_size_and_says_how_much():
 
 @pytest.mark.parametrize(
     ("channels", "options", "notice"),
-    [(8, {}, "added nothing"), (128, {"quantize": "fp16"}, "only float files"), (128, {"target": "gpu"}, "only float")],
+    [
+        (16, {}, "added nothing"),
+        (128, {"quantize": "fp16"}, "only float files"),
+        (128, {"target": "gpu"}, "only float"),
+    ],
 )
 def test_speed_says_when_it_changes_nothing(channels, options, notice):
     module, x = nn.Conv2d(channels, channels, 3, 1, 1), torch.randn(1, channels, 28, 28)

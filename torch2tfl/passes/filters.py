@@ -4,9 +4,9 @@ import functools
 import itertools
 
 from torch2tfl.ir import Constant, Node, Value
-from torch2tfl.ir.sizes import greatest, known, same, static
+from torch2tfl.ir.sizes import greatest, known, numel, same, static
 from torch2tfl.ops import tfl
-from torch2tfl.ops.shaping import part
+from torch2tfl.ops.shaping import part, reshaped
 from torch2tfl.passes.cost_model import LEAST_GAIN, Form
 from torch2tfl.passes.taps import (
     NO_MARGINS,
@@ -83,6 +83,46 @@ def skip_the_padding(node: Node, axis: int) -> Value | None:
     return summed(terms, node.activation)
 
 
+def skip_the_padded_frames(node: Node) -> Value | None:
+    """The same for a 3-D convolution, which has come as a 2-D one of shifted clips, with their channels joined."""
+    found = unpadded(node) if has_plain_weights(node) and node.is_static else None
+    join = found and found[0].made_by(tfl.concatenation)
+    if not found or not join or join.axis != 3 or node.filter.shape[3] != node.x.shape[3]:
+        return None
+    clips = list(filter(None, map(_shifted_clip, join.parts)))
+    whole = next((i for i, (_, _, missing) in enumerate(clips) if not any(missing)), None)
+    if len(clips) < len(join.parts) or whole is None:
+        return None
+    terms, start = [], 0
+    for i, (clip, frames, (before, after)) in enumerate(clips):
+        batch, _, *image = clip.shape
+        x = reshaped(part(clip, 1, frames.start, len(frames)), (batch * len(frames), *image))
+        taps, start = part(node.filter, 3, start, image[2]), start + image[2]
+        y = convolved(node, x, found[1], taps, bias=node.bias if i == whole else no_bias(node), activation="NONE")
+        if before or after:
+            y = tfl.pad(
+                reshaped(y, (batch, len(frames), numel(y.shape[1:]))), before=[0, before, 0], after=[0, after, 0]
+            )
+        terms.append(reshaped(y, node.out.shape))
+    return summed(terms, node.activation)
+
+
+def _shifted_clip(images: Value) -> tuple[Value, range, tuple[int, int]] | None:
+    """A clip, the frames of it that these images are, and the frames of zeros before and after those."""
+    view = images.made_by(tfl.reshape)
+    cut = view and view.x.made_by(tfl.slice)
+    pad = cut and cut.x.made_by(tfl.pad)
+    if not cut or not pad or not pad.is_static or not static(*cut.begin) or pad.x.ndim != 5:
+        return None
+    if {pad.x.shape[2:], pad.out.shape[2:]} != {images.shape[1:]} or pad.x.shape[0] * cut.size[1] != images.shape[0]:
+        return None
+    first = cut.begin[1] - pad.before[1]
+    frames = range(max(first, 0), min(first + cut.size[1], pad.x.shape[1]))
+    if not frames or cut.out.shape[2:] != images.shape[1:] or pad.out.shape[0] != pad.x.shape[0]:
+        return None
+    return pad.x, frames, (frames.start - first, first + cut.size[1] - frames.stop)
+
+
 @FOR_XNNPACK.rule(tfl.depthwise_conv_2d)
 def split_large_depthwise(node: Node) -> Value | None:
     """A convolution is the sum of those by the tiles of its filter."""
@@ -112,3 +152,4 @@ def _bands(count: int, most: int) -> list[range]:
 
 
 FORMS = [Form(functools.partial(skip_the_padding, axis=axis), (tfl.conv_2d,)) for axis in (1, 2)]
+FORMS.append(Form(skip_the_padded_frames, (tfl.conv_2d,)))

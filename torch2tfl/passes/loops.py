@@ -18,7 +18,7 @@ from torch2tfl.ir.sizes import Size, ceil_div, expression, numel, static, symbol
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import expanded, joined, part, reshaped, resized
 from torch2tfl.passes.movement import merge_slices
-from torch2tfl.passes.scans import MOST_PACKED, is_plain, typical, weight_bytes
+from torch2tfl.passes.scans import MOST_PACKED, WITHIN_A_STEP, is_plain, typical, weight_bytes, weights_outside_scans
 from torch2tfl.transforms import uniform
 from torch2tfl.transforms.nesting import closed
 
@@ -39,6 +39,7 @@ def as_loops(graph: Graph, growth: float | None = None) -> Graph:
     # The stacks start as zeros, which are constants in a file that is not tuned.
     zeros = {y.shape for node in scans for y in node.outputs[node.carried :] if static(*y.shape)}
     copies = 1 + int(((growth or 0) * weight_bytes(graph) + 4 * sum(map(numel, zeros))) / step_bytes)
+    outside = weights_outside_scans(graph)
 
     def rewritten(graph: Graph) -> Graph:
         read = {*graph.outputs, *(x for node in graph.nodes for x in node.inputs)}
@@ -48,6 +49,9 @@ def as_loops(graph: Graph, growth: float | None = None) -> Graph:
                 return current_builder().copy(node, inputs, rewritten)
             kept = [position for position, y in enumerate(node.outputs) if position < node.carried or y in read]
             step = rewritten(replace(node.step, outputs=[node.step.outputs[position] for position in kept]).pruned())
+            if growth is not None and is_plain(step):
+                tied = [x for x in step.weights() if x.lineage in outside]
+                step = replace(WITHIN_A_STEP(replace(step, shared=tied)), shared=[])
             results = dict(zip(kept, _Scan.of(node, inputs, step, copies, growth is not None).run(), strict=True))
             return [results.get(position, y) for position, y in enumerate(node.outputs)]
 

@@ -1,6 +1,6 @@
-"""Convolutions that enlarge an image, as plain convolutions of the small one: one for each phase of the result.
+"""Convolutions by phases. A phase is the outputs at one position modulo a factor, which all have the same taps.
 
-The outputs at one position modulo the factor read the small image through the same taps.
+A convolution that enlarges an image is a plain convolution of the small one for each phase.
 """
 
 import itertools
@@ -11,9 +11,9 @@ from torch2tfl.ir import Node, Value
 from torch2tfl.ir.sizes import ceil_div, same, static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.layers import same_padding
-from torch2tfl.ops.shaping import joined, part
-from torch2tfl.passes.cost_model import Form
-from torch2tfl.passes.taps import combined, framed, has_plain_weights, interleaved, no_bias, unpadded
+from torch2tfl.ops.shaping import joined, part, reshaped, resized
+from torch2tfl.passes.cost_model import LANES, Form
+from torch2tfl.passes.taps import combined, convolved, framed, has_plain_weights, interleaved, no_bias, unpadded
 
 LARGEST_FACTOR = 16
 
@@ -74,6 +74,23 @@ def sub_pixel_convolution(layer: Node) -> Value | None:
     return _by_phases(layer, resize.x, *map(phases, factors, layer.filter.shape[1:3], layer.dilation, found[1]))
 
 
+def several_pixels_at_once(layer: Node) -> Value | None:
+    """A layer with few channels leaves most lanes idle. Neighbouring pixels can fill them, as further channels."""
+    if not has_plain_weights(layer) or not static(*layer.x.shape[2:]) or not (found := unpadded(layer)):
+        return None
+    channels, _, count, depth = layer.filter.shape
+    pixels, width, step = LANES // max(channels, 1), layer.out.shape[2], layer.stride[1]
+    if pixels < 2 or count <= step or layer.dilation[1] > 1 or depth != layer.x.shape[3]:
+        return None
+    x, (rows, (before, after)) = found
+    window = range((pixels - 1) * step + count)
+    shifts = ([[float(at - pixel * step == tap) for tap in range(count)] for at in window] for pixel in range(pixels))
+    filter, spare = joined([combined(layer.filter, 2, shift) for shift in shifts], 0), -width % pixels
+    changes = {"bias": joined([layer.bias] * pixels, 0), "stride": [layer.stride[0], pixels * step]}
+    y = convolved(layer, x, [rows, (before, after + spare * step)], filter, **changes)
+    return part(reshaped(y, resized(layer.out.shape, 2, width + spare)), 2, 0, width)
+
+
 def _by_phases(layer: Node, x: Value, rows: Sequence[Phase], columns: Sequence[Phase]) -> Value:
     """Neighbouring phases of the width that read the same inputs are one convolution, with their channels in a row."""
     batch, height, width, channels = layer.out.shape
@@ -94,4 +111,5 @@ def _by_phases(layer: Node, x: Value, rows: Sequence[Phase], columns: Sequence[P
 
 
 TRANSPOSED = Form(transposed_convolution, (tfl.transpose_conv,))
+NARROW = Form(several_pixels_at_once, (tfl.conv_2d,))
 SUB_PIXEL = Form(sub_pixel_convolution, (tfl.conv_2d,))

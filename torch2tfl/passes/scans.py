@@ -6,17 +6,40 @@ from dataclasses import replace
 
 import torch
 
-from torch2tfl.ir import Builder, Constant, Graph, Layout, Node, Value, current_builder, transform
+from torch2tfl.ir import Builder, Constant, Graph, Layout, Node, Value, constant, current_builder, transform
 from torch2tfl.ir.sizes import Size, expression, is_one, known, numel, same, same_shape, static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.quantized import PACKED
-from torch2tfl.ops.shaping import activated, joined, part, reshaped, with_rank
+from torch2tfl.ops.shaping import activated, joined, part, reshaped, transposed, with_rank
 from torch2tfl.transforms import RuleSet
 
-MOST_PACKED = 10 * 2**18  # bytes of weights that a round of a loop may go through, for the sake of the cache
+MOST_PACKED = 640 * 2**10  # bytes of weights that a round of a loop may go through, so that they stay in the L2 cache
 WIDEST_PAIRED = 1100  # elements that a step reads. For more, joining the inputs costs what the shared operators save
 
-RULES = RuleSet()
+SHORT_SUM = 32  # terms, few enough that the processor starts on the next sum before it has finished this one
+FEWEST_SUMS = 4  # that pay for adding them up
+
+RULES, WITHIN_A_STEP = RuleSet(), RuleSet()
+
+
+@WITHIN_A_STEP.rule(tfl.fully_connected, tfl.batch_matmul)
+def in_short_sums(node: Node) -> Value | None:
+    """In a product of one row, each term waits for the one before. A grouped convolution breaks these chains."""
+    x, weights, bias = (*node.inputs, None)[:3]
+    if not isinstance(weights, Constant) or not node.is_static or not node.attrs.get("adj_y", True):
+        return None
+    *directions, width, depth = weights.shape
+    count, groups = numel(directions), depth // SHORT_SUM
+    if depth % SHORT_SUM or groups < FEWEST_SUMS or x.shape[-1] != depth or x.shape[:-1] != (*directions, 1):
+        return None
+    if x.dtype != torch.float32 or weights.uses > 1 or not isinstance(bias, Constant | None):
+        return None
+    filter = transposed(reshaped(weights, (count, width, groups, SHORT_SUM)), (0, 2, 1, 3))
+    pixel, filter = reshaped(x, (1, 1, 1, count * depth)), reshaped(filter, (count * groups * width, 1, 1, SHORT_SUM))
+    zeros = constant([0.0] * width, torch.float32)
+    bias = joined([bias or zeros, *[zeros] * (count * groups - 1)], 0)
+    sums = reshaped(tfl.conv_2d(pixel, filter, bias, stride=[1, 1], dilation=[1, 1]), (*directions, groups, width))
+    return activated(tfl.sum(sums, axes=[len(directions)], keep_dims=True), node.attrs.get("activation", "NONE"))
 
 
 @RULES.rule(tfl.slice)
@@ -65,6 +88,12 @@ def is_plain(step: Graph) -> bool:
     )
 
 
+def weights_outside_scans(graph: Graph) -> set[Hashable]:
+    """Their lineages. In another form within a scan, they would be stored twice."""
+    rest = replace(graph, nodes=[node for node in graph.nodes if node.op is not tfl.scan])
+    return {x.lineage for x in (*graph.shared, *rest.weights())}
+
+
 def pair_directions(graph: Graph) -> Graph:
     """A scan and a like one that goes backwards are one scan, with a new first axis of two in all that a step computes.
 
@@ -73,10 +102,7 @@ def pair_directions(graph: Graph) -> Graph:
     scans = [node for node in graph.nodes if node.op is tfl.scan]
     if len(scans) < 2:
         return graph
-    # Weights that are needed on their own too would be stored twice.
-    alone = {
-        x.lineage for x in (*graph.shared, *replace(graph, nodes=[n for n in graph.nodes if n not in scans]).weights())
-    }
+    alone = weights_outside_scans(graph)
     nodes, steps = list(graph.nodes), {}
     for a, b in itertools.pairwise(scans):
         if a not in nodes or not _may_pair(a, b, nodes, alone) or not (step := _paired_step(a, b)):
@@ -101,7 +127,7 @@ def _may_pair(a: Node, b: Node, nodes: list[Node], alone: set[Hashable]) -> bool
         and all(known(size > 0) for x in a.inputs for size in x.shape)  # XNNPACK fails on an empty product
         and is_plain(a.step)
         and alone.isdisjoint(x.lineage for node in (a, b) for x in node.step.weights())
-        and 2 * weight_bytes(a.step) <= MOST_PACKED // 2
+        and 2 * weight_bytes(a.step) <= MOST_PACKED
         and sum(typical(numel(x.shape), a.step) for x in a.step.inputs[a.carried : own]) <= WIDEST_PAIRED
     )
 
