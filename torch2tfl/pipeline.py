@@ -210,12 +210,11 @@ class _Run:
             interfaces = {key: one.interface for key, one in captured.items()}
             self.interfaces = lowering.with_channels_last(interfaces, self.options.channels_last)
         with self.stage("lower"):
-            graphs = self._lowered(captured)
+            self.lowered = self._lowered(captured)
         with self.stage("optimise"):
-            optimised = optimise(graphs, target.xnnpack, quantization, self.options.optimize == SPEED)
+            optimised = optimise(self.lowered, target.xnnpack, quantization, self.options.optimize == SPEED)
             self.notices += [cost_of_speed(optimised.added_bytes)] if self.options.optimize else []
-            fitting = target.before_fitting + target.before_quantization
-            self.floats = floats = {key: run_passes(fitting, graph) for key, graph in optimised.graphs.items()}
+            self.floats = floats = self._fitted(optimised.graphs)
         with self.stage("quantize") if quantization else contextlib.nullcontext():
             stand_in = self._stand_in(whole, floats.pop(WHOLE)) if whole else None
             graphs = floats if self.problems else self._quantized(floats, stand_in)
@@ -286,15 +285,21 @@ class _Run:
                     samples[key] = given.mapped(fitted) if given and not only_verifies else None
                     random = [i for i, y in enumerate(interface.outputs.tensors) if y.name in interface.random_outputs]
                     load = functools.partial(_runner, interface=interface)
-                    hosts[key] = quantize.Host(
-                        load, self.progress, random, bool(task and task.float_outputs), bool(task), self._try_out
-                    )
+                    facts = random, bool(task and task.float_outputs), bool(task)
+                    hosts[key] = quantize.Host(load, self.progress, *facts, self._try_out, self._optimised_for)
                 graphs, self.summary = quantize.quantize(graphs, asked, self.target.kernels, samples, hosts)
         except ConversionError as error:
             if not self.persevere:
                 raise
             self.problems += problems_of(error)
         return graphs
+
+    def _fitted(self, graphs: Mapping[str, Graph]) -> dict[str, Graph]:
+        fitting = self.target.before_fitting + self.target.before_quantization
+        return {key: run_passes(fitting, graph) for key, graph in graphs.items()}
+
+    def _optimised_for(self, quantization: Quantization | None) -> dict[str, Graph]:
+        return self._fitted(optimise(self.lowered, self.target.xnnpack, quantization).graphs)
 
     def _try_out(self, graph: Graph) -> TryOut:
         file, _ = _write(dict.fromkeys(self.interfaces, graph), self.interfaces, self.target)

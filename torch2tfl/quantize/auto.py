@@ -75,6 +75,13 @@ def search(
         return _Search(graph, options, kernels, samples, host).run()
 
 
+def suited(graphs: Mapping[str, Graph], chosen: Quantization, host: Host) -> Mapping[str, Graph]:
+    """The graphs were optimised for 8 bits. Wider weights allow forms that would make rounding worse."""
+    if any(mode.bits for mode in chosen.modes) or not host.optimised_for:
+        return graphs
+    return host.optimised_for(None if chosen.modes == [FLOAT] else chosen)
+
+
 def has_dot_products() -> bool:
     return any(map(torch.cpu.get_capabilities().get, DOT_PRODUCTS))
 
@@ -112,6 +119,7 @@ class _Search:
             self.usual = self.speeds = self.usual.with_fp16_arithmetic()
         elif self.usual.varies and not has_dot_products():
             self.speeds = self.usual.without_dot_products()
+        self.graph_for = functools.cache(self._graph_for)
         self.float_time = max(self._rough(FLOAT), 1)
         self.target, self.task = options.min_snr or SOUND, None
         if host.has_task and not options.min_snr and self.unquantized.sound:
@@ -154,11 +162,15 @@ class _Search:
         selection = Selection(self._reason(best), rows, self.speeds.described, measure, self._advice(best))
         return best.graph, replace(best.summary, auto=selection)
 
+    def _graph_for(self, mode: Mode) -> Graph:
+        (graph,) = suited({"": self.graph}, in_mode(self.options, mode), self.host).values()
+        return graph
+
     def _rough(self, mode: Mode) -> float:
         """Before any data is seen."""
-        planner = Planner(in_mode(self.options, mode), self.kernels)
-        plan = self._quickened(planner.plan(self.graph), planner, Estimate(self.graph, self.usual))
-        return Estimate(self.graph, self.speeds).time(plan)
+        graph, planner = self.graph_for(mode), Planner(in_mode(self.options, mode), self.kernels)
+        plan = self._quickened(planner.plan(graph), planner, Estimate(graph, self.usual))
+        return Estimate(graph, self.speeds).time(plan)
 
     def _quickened(self, plan: Plan, planner: Planner, estimate: Estimate) -> Plan:
         """A target without a fast kernel for the mode has it only because the user demands it."""
@@ -174,7 +186,7 @@ class _Search:
 
         torch.default_generator.manual_seed(0)
         planner = Planner(in_mode(self.options, mode), self.kernels)
-        calibrated = Calibrated(self.graph, planner, self.fitting, replace(self.host, progress=progress))
+        calibrated = Calibrated(self.graph_for(mode), planner, self.fitting, replace(self.host, progress=progress))
         usual, estimate = (Estimate(calibrated.graph, speeds) for speeds in (self.usual, self.speeds))
         start = self._quickened(calibrated.plan, planner, usual)
         budget = calibrated.budget(self.fitting, self.judging)

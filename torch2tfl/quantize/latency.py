@@ -93,8 +93,6 @@ class Estimate:
         results = self._elements(node.out)
         if node.op.channel_axis:
             return results * taps * speeds.depthwise[mode.integer]
-        if node.op is tfl.transpose_conv:
-            taps = math.ceil(taps / math.prod(node.stride))
         if not narrow:
             return max(
                 results * (taps * terms + FLOAT_RESULT) * speeds.products[FLOATS], 4 * weights * speeds.weight_byte

@@ -42,6 +42,7 @@ class Host:
     float_outputs: bool = False  # whatever the boundary is
     has_task: bool = False
     try_out: Callable[[Graph], TryOut] | None = None  # writes the file for the target, and runs it
+    optimised_for: Callable[[Quantization | None], dict[str, Graph]] | None = None  # all the signatures
 
 
 def quantize_graph(

@@ -44,7 +44,11 @@ def quantize(
             with weight_cache(), _blaming_the_data():
                 graph, summary = auto.search(graph, options, kernels, given, host)
             return {key: graph}, summary
-        return auto.safely(graphs, options, kernels, why, lambda safe: quantize(graphs, safe, kernels, samples, hosts))
+
+        def quantized(safe: Quantization) -> tuple[dict[str, Graph], Summary | None]:
+            return quantize(auto.suited(graphs, safe, host), safe, kernels, samples, hosts)
+
+        return auto.safely(graphs, options, kernels, why, quantized)
     names = [first.name for graph in graphs.values() for first in graph.state]
     with contextlib.ExitStack() as files, weight_cache(), _blaming_the_data():
         shared: list[Constant] = []
