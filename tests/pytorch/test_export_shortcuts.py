@@ -23,6 +23,16 @@ class Block(nn.Module):
         return y, z, self.bare(x.flatten(2)), self.norm(x[..., ::2]), self.norm(x[:, :, :1, :1].clone())
 
 
+class Views(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 6)
+
+    def forward(self, x):
+        y = self.linear(x.permute(0, 2, 1, 3)).view(8, -1).t()
+        return y.reshape(3, 6, 8), y.reshape(-1), x.transpose(1, 2).unsqueeze(0).expand(5, -1, -1, -1, -1) @ x[0, 0]
+
+
 class Selection(nn.Module):
     def forward(self, x):
         return x[x > 0].relu_(), torch.cond(x.sum() > 0, lambda x: x.clone().relu_(), torch.neg, (x,))
@@ -38,7 +48,8 @@ def described(module, shortcuts, **options):
 
 
 @pytest.mark.parametrize(
-    ("module", "options"), [(Block(), {}), (Block(), {"dynamic_shapes": ({0: Dim.AUTO},)}), (Selection(), {})]
+    ("module", "options"),
+    [(Block(), {}), (Block(), {"dynamic_shapes": ({0: Dim.AUTO},)}), (Views(), {}), (Selection(), {})],
 )
 def test_the_program_is_the_same(module, options):
     text = described(module, True, **options)
@@ -46,7 +57,16 @@ def test_the_program_is_the_same(module, options):
     assert text == described(module, False, **options)
 
 
-@pytest.mark.parametrize("step", [nn.BatchNorm2d(5), lambda x: x[:, :1].clone().add_(x), lambda x: x.long().add_(x)])
+@pytest.mark.parametrize(
+    "step",
+    [
+        nn.BatchNorm2d(5),
+        lambda x: x[:, :1].clone().add_(x),
+        lambda x: x.long().add_(x),
+        lambda x: x.mT.view(-1),
+        lambda x: x.expand(3, 3, 4, 4),
+    ],
+)
 def test_what_export_rejects_stays_rejected(step):
     class Faulty(nn.Module):
         def __init__(self):
@@ -56,5 +76,7 @@ def test_what_export_rejects_stays_rejected(step):
         def forward(self, x):
             return self.step(x)
 
-    with pytest.raises(RuntimeError):
+    with pytest.raises((RuntimeError, ValueError)) as usual:
+        described(Faulty(), False)
+    with pytest.raises(usual.type, match=re.escape(str(usual.value))):
         described(Faulty(), True)

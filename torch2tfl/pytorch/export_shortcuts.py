@@ -1,6 +1,7 @@
 """Sparing export the work whose result we never read. The program's graph, sizes, strides and lines stay the same."""
 
 import contextlib
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.export import exported_program
 from torch.fx import _lazy_graph_module, proxy
@@ -69,9 +71,11 @@ def _with_rules(dispatch: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_plain(x: Any, mode: FakeTensorMode) -> bool:
     """Anything else takes the long way, which has PyTorch's checks."""
+    if isinstance(x, list | tuple):
+        return all(type(size) is int for size in x)
     if not isinstance(x, Tensor):
         return x is None or type(x) in (bool, int, float)
-    if not isinstance(x, FakeTensor) or x.fake_mode is not mode or x.constant is not None:
+    if not isinstance(x, FakeTensor) or x.fake_mode is not mode or x.constant is not None or x.layout != torch.strided:
         return False
     return x.dtype == torch.float32 and x.fake_device.type == "cpu" and not x._has_symbolic_sizes_strides
 
@@ -86,12 +90,24 @@ def _batch_norm(x: FakeTensor, weight: Any, bias: Any, mean: Tensor, variance: T
     return tuple(FakeTensor(x.fake_mode, y, x.fake_device) for y in results)
 
 
+def _view(op: Any, x: FakeTensor, *options: Any) -> Tensor | None:
+    """By the kernel that eager PyTorch uses, which reads no values."""
+    try:
+        with in_kernel_invocation_manager(x.fake_mode), no_python_dispatcher():
+            result = op(x, *options)
+    except (RuntimeError, IndexError):
+        return None
+    return FakeTensor(x.fake_mode, result, x.fake_device)
+
+
 def _in_place(x: Tensor, *operands: Any) -> Tensor | None:
     return x if all(y.shape == x.shape for y in operands if isinstance(y, Tensor)) else None
 
 
+_VIEWS = (aten.view, aten._unsafe_view, aten._reshape_alias, aten.t, aten.permute, aten.unsqueeze, aten.expand)
 _RULES: dict[Any, Callable[..., Any]] = {
     aten._native_batch_norm_legit_no_training.default: _batch_norm,
     **{op.default: _in_place for op in (aten.relu_, aten.hardtanh_, aten.hardswish_, aten.silu_, aten.leaky_relu_)},
     aten.add_.Tensor: _in_place,
+    **{op: functools.partial(_view, op) for op in (*(packet.default for packet in _VIEWS), aten.transpose.int)},
 }
