@@ -65,7 +65,7 @@ class Builder:
             encoding = types[0].encoding
         key: Hashable = None
         if not self._verbatim:
-            key = (op, encoding, *(x and x.key for x in inputs), *(_hashable(attrs[name]) for name in sorted(attrs)))
+            key = (op, encoding, *[x and x.key for x in inputs], *[_hashable(attrs[name]) for name in sorted(attrs)])
             if key in self._seen:
                 return self._seen[key][1]
         node = Node(op, inputs, attrs, self.origin)
@@ -84,7 +84,7 @@ class Builder:
 
     def copy(self, node: Node, inputs: Sequence[Value | None], nested: Pass | None = None) -> Sequence[Value]:
         """A node of another graph, on new inputs of the same types. `nested` is applied to the graphs that it holds."""
-        attrs = node.attrs | {name: nested(inner) for name, inner in node.subgraphs().items() if nested}
+        attrs = node.attrs | ({name: nested(node.attrs[name]) for name in node.op.graphs} if nested else {})
         return self.emit(node.op, inputs, attrs, [y.type for y in node.outputs])
 
     def inline(self, graph: Graph, inputs: Sequence[T], visit: Visit[T] | None = None) -> list[T]:
@@ -142,5 +142,5 @@ def _simplified(thing: object) -> object:
 
 def _hashable(thing: object) -> Hashable:
     if isinstance(thing, list):
-        return tuple(part if isinstance(part, int) else expression(part) for part in thing)
+        return tuple([part if isinstance(part, int) else expression(part) for part in thing])
     return expression(thing)

@@ -17,9 +17,11 @@ from torch2tfl.ir.values import SLAB, Box, Constant, Encoding, Part, SlabReader,
 def fold(node: Node, most: int | None = None) -> list[Value] | None:
     """The node's results, if they are constants. `most` elements may result, or by default few more than go in."""
     sources = list(filter(None, node.inputs))
+    if sources and not isinstance(sources[0], Constant) and node.outputs and not _is_empty(node.out):  # the usual case
+        return None
     if not node.op.folds or any(x.encoding for x in (*sources, *node.outputs)):
         return None
-    if all(static(*x.shape) and 0 in x.shape for x in node.outputs):
+    if all(map(_is_empty, node.outputs)):
         return [Constant.of(torch.zeros(x.shape, dtype=x.dtype)) for x in node.outputs]
     if not all(isinstance(x, Constant) for x in sources) or any(True for _ in node.symbols()):
         return None
@@ -38,6 +40,10 @@ def fold(node: Node, most: int | None = None) -> list[Value] | None:
         return Constant.derived(like.type, recipe, sources, how, part, reach)
 
     return [result(*pair) for pair in enumerate(node.outputs)]
+
+
+def _is_empty(x: Value) -> bool:
+    return static(*x.shape) and 0 in x.shape
 
 
 def _as_view(node: Node) -> Constant | None:

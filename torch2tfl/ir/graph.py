@@ -66,7 +66,7 @@ class Node:
 
     @property
     def is_random(self) -> bool:
-        return self.op.random or any(graph.is_random for graph in self.subgraphs().values())
+        return self.op.random or (bool(self.op.graphs) and any(graph.is_random for graph in self.subgraphs().values()))
 
     @property
     def is_static(self) -> bool:

@@ -13,7 +13,10 @@ Shape = tuple[Size, ...]
 
 
 def static(*sizes: Size) -> bool:
-    return all(isinstance(size, int) for size in sizes)
+    for size in sizes:  # noqa: SIM110 - every pass asks this of every node, and a generator takes twice as long
+        if not isinstance(size, int):
+            return False
+    return True
 
 
 def known(condition: bool | torch.SymBool) -> bool:
