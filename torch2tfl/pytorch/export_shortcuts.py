@@ -1,4 +1,4 @@
-"""Sparing export the work whose result we never read. The program's graph, sizes, strides and lines stay the same."""
+"""Sparing export the work whose result we never read, and its long ways to shapes and strides that are plain."""
 
 import contextlib
 import functools
