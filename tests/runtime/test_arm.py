@@ -143,7 +143,7 @@ def test_random_layers_in_float16(on, seed):
 HAZARDS = {
     "overflow": lambda: (lambda x: (x * 100).square(), torch.randn(64) * 10),
     "a long sum": lambda: (functools.partial(F.linear, weight=torch.rand(8, 8192)), torch.rand(2, 8192)),
-    "a long product": lambda: (lambda x: x @ x.mT, torch.rand(2, 4, 4096)),
+    "a long product": lambda: (lambda x: x @ x.mT, torch.rand(2, 4, 8192)),
     "a long softmax": lambda: (lambda x: x.softmax(-1), torch.randn(2, 30000) / 10),
     "small numbers": lambda: (lambda x: x.tanh(), torch.randn(64) * 1e-4),
     "small terms": lambda: (functools.partial(F.linear, weight=torch.randn(8, 64) / 100), torch.randn(8, 64) / 100),
@@ -157,7 +157,7 @@ def test_what_arm_gets_wrong_in_float16_fails_verification(on, name):
     function, x = HAZARDS[name]()
     module = Apply(function).eval()
     model = torch2tfl.convert(module, x, quantize=HALF, verify=False)
-    assert worst(on("a76")(model, [[x]]), function(x)) < 25
+    assert worst(on("a76")(model, [[x]]), function(x)) < 21
     assert not torch2tfl.verify(module, model, x, trials=0)
 
 

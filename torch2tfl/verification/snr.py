@@ -18,6 +18,7 @@ from torch2tfl.verification import tolerance
 # In dB. docs/verification.md has the trained models that these come from.
 LEAST_SNR = {"float16": 30.0, "int8": 10.0, "int4": 7.0}  # by the narrowest weights in the file
 SOUND_SNR = 20.0
+LEAST_SNR_IN_FLOAT16 = 21.0  # of arithmetic. Sound networks come near 30 dB, so it need only be above the last.
 WORST_SHARE = 0.5  # of either mark, which the worst trial must reach: real inputs differ by about so much
 UNEVEN = 6.0  # below the usual trial, where a fault at one size is suspected
 LEAST_SNR_OF_VARIATION = 3.0  # other weights give about 0 dB here, even where a large common offset hides that
@@ -71,6 +72,7 @@ def marks_for(weights: set[str], activations: set[str], settings: VerifyOptions)
     if settings.min_snr is not None:
         return Marks(settings.min_snr, settings.min_snr, shared, worst_share=1)
     least = min(LEAST_SNR.get(dtype, LEAST_SNR["int8"]) for dtype in weights | activations)
+    least = min(least, LEAST_SNR_IN_FLOAT16) if "float16" in activations else least
     if budget := settings.budget:
         # The user accepts this much noise. The budget was met on other samples than these, which may fare worse.
         return Marks(min(least, budget / 2), min(SOUND_SNR, budget * 0.75), shared)
