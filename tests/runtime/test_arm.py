@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch2tfl
 from support.arm import CORES, arm_interpreter
-from support.converting import Apply, Function, assert_same, lively, runner, snr
+from support.converting import Apply, Function, assert_same, lively, operators, runner, snr
 from support.float16 import HALF, in_float16
 from support.random_layers import random_layer
 from torch2tfl import Quantization
@@ -186,6 +186,14 @@ def test_dynamic_layers_still_corrupt_state_in_float16(on, monkeypatch):
     monkeypatch.setattr("torch2tfl.targets.float16.limits._is_dynamic", lambda operator: False)
     model, calls, want = converted("state", Quantization("dynamic-int8", fp16_arithmetic=True))
     assert worst(on("a76")(model, calls), want) < 10
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_convolutions_that_are_rewritten_for_speed(on):
+    layer, x = nn.Conv2d(128, 128, 3, padding=1).eval(), torch.randn(1, 128, 16, 16)
+    model = torch2tfl.convert(layer, x, optimize="speed", verify=False)
+    assert "DEPTHWISE_CONV_2D" in operators(bytes(model))
+    assert all(worst(on(core)(model, [[x]]), layer(x)) > 90 for core in CORES)
 
 
 OPERATORS = {

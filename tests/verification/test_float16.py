@@ -183,7 +183,7 @@ def test_a_file_that_would_not_load_in_float16_fails_verification(monkeypatch):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_scaled_sum_is_right_and_would_be_refused_if_xnnpack_misread_it(monkeypatch, dynamic):
-    module, x = Apply(lambda x: (x.sum(1) * 0.3, 7 / x.abs().sum(0, True), x.argmax(1))).eval(), torch.randn(6, 40)
+    module, x = Apply(lambda x: (x.sum(1) * 0.3, 7 / x.abs().sum(1, True), x.argmax(1))).eval(), torch.randn(6, 40)
     shapes = ({1: torch.export.Dim("n", max=64)},) if dynamic else None
     torch2tfl.convert(module, x, quantize=HALF, dynamic_shapes=shapes)
     monkeypatch.setattr("torch2tfl.targets.float16.target.TARGET", Target())

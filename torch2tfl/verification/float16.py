@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from torch2tfl.errors import ConversionError
 from torch2tfl.fileformat.reader import read_file
 from torch2tfl.results import Report
 from torch2tfl.runtime import ModelFile
@@ -33,9 +34,22 @@ def in_each_precision(file: ModelFile, judge: Callable[[ModelFile], Report], bud
         return replace(report, failures=[*failures, ADVICE])
     if not native:
         return native
-    # Some files do not suit CompiledModel in any precision, and then it shows nothing.
-    if not (forced := judge(file.with_kernels(FORCED))) and judge(file.with_kernels(COMPILED)):
-        return replace(forced, failures=[forced.failures[0], _XNNPACK], divergence=None, fp16_arithmetic=True)
+    if fault := _fault_of_xnnpack(file, judge):
+        return replace(report, failures=[fault, _XNNPACK])
     least = min((y.snr_db for y in report.outputs if y.snr_db is not None), default=math.inf)
     missed = [_MISSED.format(least=least, budget=budget)] if budget and least < budget else []
     return replace(report, notices=report.notices + missed)
+
+
+def _fault_of_xnnpack(file: ModelFile, judge: Callable[[ModelFile], Report]) -> str | None:
+    """Some files do not suit CompiledModel in any precision, and then it shows nothing."""
+
+    def failure(kernels: str) -> str | None:
+        try:
+            return next(iter(judge(file.with_kernels(kernels)).failures), None)
+        except ConversionError as error:
+            return str(error)
+
+    if any(None in port.shape for one in file.signatures.values() for port in one.entry.outputs):
+        return None  # it may write past the end of such an output
+    return fault if (fault := failure(FORCED)) and not failure(COMPILED) else None

@@ -18,7 +18,7 @@ _INTEGERS, _FORCE_FP16 = 0b11, 0b100  # the delegate's flags
 
 
 class CompiledSession:
-    """It runs as a `LocalSession` does, but cannot give a result whose size depends on the data."""
+    """It runs as a `LocalSession` does, if the outputs have static shapes."""
 
     def __init__(self, path: Path, threads: int, forced: bool) -> None:
         cpu = CpuOptions(threads, xnnpack_flags=_INTEGERS | _FORCE_FP16 * forced)
