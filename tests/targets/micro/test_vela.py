@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from torch import nn
 
 import torch2tfl
-from support.converting import lively
+from support.converting import Apply, lively
 from support.made_files import read
 from support.runtimes import ROOT, program
 from torch2tfl import Quantization
@@ -41,7 +41,7 @@ def signal_net(*last):
 @pytest.mark.parametrize(
     ("last", "boundary", "left"),
     [
-        (nn.Softmax(1), "int8", []),
+        (Apply(lambda x: (x * x.square().sum(1, True).rsqrt()).softmax(1)), "int8", []),
         (nn.LogSoftmax(1), "int8", ["LOG_SOFTMAX"]),
         (nn.GELU(), "int8", ["CAST", "GATHER"]),
         (nn.Softmax(1), "float32", ["QUANTIZE", "DEQUANTIZE"]),
