@@ -199,10 +199,11 @@ def take_options(given: dict[str, Any], out: str = "") -> Options:
             raise WrongUsage(records.UNVERIFIABLE)
         if given["channels_last"] or given["inputs"]:
             raise WrongUsage("a language model's inputs follow from --context and --prefill, and hold no image")
+    oldest = given.get("min_runtime")
     try:
         return Options(**_take(given, Options))
     except ConversionError as error:
-        raise WrongUsage(f"--min-runtime: {error}" if "runtime" in str(error) else str(error)) from None
+        raise WrongUsage(f"--min-runtime: {error}" if oldest is not None else str(error)) from None
 
 
 def take_arguments(given: dict[str, Any]) -> Arguments:

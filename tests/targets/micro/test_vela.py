@@ -41,7 +41,7 @@ def signal_net(*last):
 @pytest.mark.parametrize(
     ("last", "boundary", "left"),
     [
-        (Apply(lambda x: (x * x.square().sum(1, True).rsqrt()).softmax(1)), "int8", []),
+        (Apply(lambda x: (x * (x.square().sum(1, True) + 1e-6).rsqrt()).softmax(1)), "int8", []),
         (nn.LogSoftmax(1), "int8", ["LOG_SOFTMAX"]),
         (nn.GELU(), "int8", ["CAST", "GATHER"]),
         (nn.Softmax(1), "float32", ["QUANTIZE", "DEQUANTIZE"]),
