@@ -52,9 +52,10 @@ def test_any_arrangement_of_a_layer_s_result(perm):
     assert_converts(lambda x, y: x @ layer(y).view(40, 2, 64).permute(perm), torch.randn(batch, 1, rows), memory)
 
 
-def test_a_mean_comes_before_the_layer():
-    layer, x = nn.Linear(8, 8), torch.randn(2, 5, 8)
-    remaining = assert_converts(lambda x: (x + layer(x.tanh())).mean(1), x)
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_mean_comes_before_the_layer(first):
+    layer, x = nn.Linear(8, 6), torch.randn(2, 12, 8)
+    remaining = assert_converts(lambda x: (x[..., :6] - layer(x.tanh()))[:, first:].mean(1), x)
     assert remaining.index("FULLY_CONNECTED") > max(at for at, name in enumerate(remaining) if name == "MEAN")
     assert assert_converts(lambda x: layer(x).relu().mean(1), x)[:2] == ["FULLY_CONNECTED", "MEAN"]
 

@@ -105,15 +105,25 @@ def _with_values(weights: Value, heads: Heads) -> Value:
 
 @RULES.rule(tfl.mean)
 def mean_before_the_layer(node: Node) -> Value | None:
-    """Also where a residual is added between the two."""
+    """Also where a residual is added between the two, or the class token is left out."""
     if node.x.ndim - 1 in node.axes or not all(known(node.x.shape[axis] > 0) for axis in node.axes):
         return None
     if layer := _own_layer(node.x):
         return layer.again(x=node.again(layer.x))
-    total = plain(node.x.made_only_for_this_by(tfl.add, tfl.sub))
-    if total and same_shape(total.x.shape, total.y.shape) and any(map(_own_layer, total.inputs)):
-        return total.again(*map(node.again, total.inputs))
-    return None
+    cut = node.x.made_only_for_this_by(tfl.slice)
+    total = plain((cut or node).x.made_only_for_this_by(tfl.add, tfl.sub))
+    if not total or not same_shape(total.x.shape, total.y.shape) or not any(map(_own_layer, total.inputs)):
+        return None
+    if cut and not same(cut.size[-1], total.out.shape[-1]):
+        return None
+
+    def mean(x: Value) -> Value:
+        layer = _own_layer(x)
+        rows = layer.x if layer else x
+        result = node.again(cut.again(rows, size=[*cut.size[:-1], rows.shape[-1]]) if cut else rows)
+        return layer.again(x=result) if layer else result
+
+    return total.again(*map(mean, total.inputs))
 
 
 def _own_layer(x: Value) -> Node | None:
