@@ -212,7 +212,9 @@ class _Run:
         with self.stage("lower"):
             self.lowered = self._lowered(captured)
         with self.stage("optimise"):
-            optimised = optimise(self.lowered, target.xnnpack, quantization, self.options.optimize == SPEED)
+            optimised = optimise(
+                self.lowered, target.xnnpack, quantization, self.options.optimize == SPEED, target.streams
+            )
             self.notices += [cost_of_speed(optimised.added_bytes)] if self.options.optimize else []
             self.floats = floats = self._fitted(optimised.graphs)
         with self.stage("quantize") if quantization else contextlib.nullcontext():

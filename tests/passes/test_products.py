@@ -85,7 +85,7 @@ def test_layers_with_few_rows(monkeypatch, shape, form):
     assert assert_converts(network, x).count(form) == 3
 
 
-@pytest.mark.parametrize("options", [{"target": "gpu"}, {"quantize": "dynamic-int8"}])
+@pytest.mark.parametrize("options", [{"target": "gpu"}, {"min_runtime": "2.14"}, {"quantize": "dynamic-int8"}])
 def test_other_targets_and_modes_keep_their_layers(monkeypatch, options):
     monkeypatch.setattr(streaming, "CACHED", 2**10)
     model = torch2tfl.convert(Apply(nn.Linear(256, 64)).eval(), (torch.randn(16, 256),), **options)

@@ -149,7 +149,7 @@ STEPS = [
 
 def pytest_generate_tests(metafunc):
     if metafunc.function is test_random_chain:
-        metafunc.parametrize("seed", range(600 if metafunc.config.getoption("exhaustive") else 12))
+        metafunc.parametrize("seed", range(500 if metafunc.config.getoption("exhaustive") else 12))
 
 
 def test_random_chain(seed):

@@ -53,7 +53,11 @@ class Optimised:
 
 
 def optimise(
-    graphs: Mapping[str, Graph], xnnpack: bool, quantization: Quantization | None = None, speed: bool = False
+    graphs: Mapping[str, Graph],
+    xnnpack: bool,
+    quantization: Quantization | None = None,
+    speed: bool = False,
+    streams: bool = True,
 ) -> Optimised:
     """A weight that the signatures would fold different things into is left alone, and stored once."""
     fuse = FUSE if quantization else RuleSet(FUSE, fusion.UNLESS_QUANTIZED)
@@ -67,7 +71,7 @@ def optimise(
         first += (partial(savings.around_resampling, in_float=in_float),)
         last = (*[savings.for_speed if speed else savings.within_layers] * in_float, *FOR_XNNPACK)
     if floats:  # the signatures of a bundle may also run on a GPU, which needs its layers
-        first += (FLOAT_PRODUCTS, *[stream_weights] * (len(graphs) == 1))
+        first += (FLOAT_PRODUCTS, *[stream_weights] * (streams and len(graphs) == 1))
     compact = {key: run_passes(first, graph) for key, graph in graphs.items()}
     results = {key: run_passes(last, graph) for key, graph in compact.items()}
     for key, tied in _tied_weights(graphs, results).items():

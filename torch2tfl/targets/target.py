@@ -29,6 +29,7 @@ class Target:
     lints: tuple[Lint, ...] = ()
     kernels: QuantizedKernels = field(default_factory=QuantizedKernels)
     xnnpack: bool = True  # whether forms that suit XNNPACK are worth having
+    streams: bool = True  # whether BATCH_MATMUL is as fast as FULLY_CONNECTED, so that weights may be its left side
     optimised_kernels: bool = True  # whether the file is verified with XNNPACK, rather than with the reference kernels
     clients: bool = True  # whether apps run the file through LiteRT's client libraries
     in_place: bool = True  # whether the builtin kernels that overwrite their inputs may run the file

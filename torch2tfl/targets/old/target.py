@@ -18,4 +18,5 @@ TARGET = Target(
     before_quantization=(fitting.RULES, without_empty_operands),
     after_quantization=(with_old_kernels,),
     kernels=QuantizedKernels(speeds=replace(CPU, products=_PRODUCTS, dynamic_convolutions=False)),
+    streams=False,
 )
