@@ -5,7 +5,7 @@ float product. The figures were fitted on one x86 core with AVX2, and moved a li
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch2tfl.ir import SMALL, Builder, Constant, Graph, Node, Op, Replacement, Rewrite, Value
@@ -30,6 +30,7 @@ class Form:
     rewrite: Rewrite
     ops: tuple[Op, ...]
     look_ahead: bool = False  # it is judged by what the other forms then make of its nodes
+    local: bool = False  # its gain follows from the node's own sizes, and so is worked out once for all like it
 
 
 class CostModel:
@@ -64,9 +65,17 @@ class CostModel:
     def cheapest(self, forms: Sequence[Form]) -> RuleSet:
         """A rule that gives each node the form that saves most, if any saves."""
 
+        known_gains: dict[Hashable, float] = {}
+
+        def gain(node: Node, form: Form) -> float:
+            key = form, repr(node), *(x.uses > 1 for x in _inputs([node]))
+            if not form.local or key not in known_gains:
+                known_gains[key] = self._gain(node, form.rewrite, choose if form.look_ahead else None)
+            return known_gains[key]
+
         def choose(node: Node) -> Replacement:
             tried = [form for form in forms if node.op in form.ops]
-            gains = [self._gain(node, form.rewrite, choose if form.look_ahead else None) for form in tried]
+            gains = [gain(node, form) for form in tried]
             return tried[gains.index(max(gains))].rewrite(node) if max(gains, default=0) > 0 else None
 
         return RuleSet.of({op: choose for form in forms for op in form.ops})

@@ -126,4 +126,4 @@ def _output_transform(products: Sequence[Value], count: int, activation: str) ->
     return outputs
 
 
-FORMS = [Form(functools.partial(winograd, axis=axis), (tfl.conv_2d,)) for axis in (1, 2)]
+FORMS = [Form(functools.partial(winograd, axis=axis), (tfl.conv_2d,), local=True) for axis in (1, 2)]
