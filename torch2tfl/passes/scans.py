@@ -25,7 +25,7 @@ RULES, WITHIN_A_STEP = RuleSet(), RuleSet()
 @WITHIN_A_STEP.rule(tfl.fully_connected, tfl.batch_matmul)
 def in_short_sums(node: Node) -> Value | None:
     """In a product of one row, each term waits for the one before. A grouped convolution breaks these chains."""
-    x, weights, bias = (*node.inputs, None)[:3]
+    (x, weights), bias = node.inputs[:2], node.bias if node.op is tfl.fully_connected else None
     if not isinstance(weights, Constant) or not node.is_static or not node.attrs.get("adj_y", True):
         return None
     *directions, width, depth = weights.shape
