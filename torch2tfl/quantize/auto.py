@@ -211,11 +211,26 @@ class _Search:
         if found.rejected and found.rejected > self.unquantized.rejected:
             fault = f"the target rejects {counted(found.rejected, 'operator')}"
         raised = sum(choice.mode is not calibrated.plan[node].mode for node, choice in plan.items())
+        if raised and not fault and self._has_a_plainer_name(calibrated.planner, plan):
+            fault = "no layer would stay in this mode"
         quality = (None, found.task.score if found.task else 0.0) if self.task else (snr, None)
         mode, share = calibrated.planner.options.mode, time / self.float_time
         row = Candidate(mode, raised, share, fault, found.bytes, found.ms, *quality)
         summary = calibrated.summary(plan, None if self.task or fault else snr)
         return _Built(row, graph, summary, time, usual_time, not fault)
+
+    def _has_a_plainer_name(self, planner: Planner, plan: Plan) -> bool:
+        """Whether the plan has come to plain floats, which another candidate offers under a name that fits them."""
+        allowed = _allowed(self.options, self.kernels)
+        plainest = next((mode for mode in (FLOAT, FP16) if mode in allowed), None)
+        return (
+            plainest is not None
+            and planner.options.mode != plainest.name
+            and all(
+                choice.mode is FLOAT or planner.is_named(node) or not (choice.mode.integer or weights_of(node))
+                for node, choice in plan.items()
+            )
+        )
 
     def _chosen(self) -> _Built:
         """Of equals, the fastest on the usual processor, then the smallest, and then the most accurate."""
