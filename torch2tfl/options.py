@@ -127,6 +127,9 @@ class Quantization:
         object.__setattr__(self, "min_snr", self.min_snr and float(self.min_snr))
         if self.integer_only and not all(mode.integer for mode in self.modes):
             raise ConversionError("integer-only needs int8 or int16x8, for every layer")
+        if self.fp16_arithmetic and (needed or self.integer_only):
+            demand = f"a boundary of {self.boundary}" if needed else "integer-only"
+            raise ConversionError(f"fp16 arithmetic is for float activations, which {demand} rules out: drop one")
         if self.fp16_arithmetic and any(mode.integer for mode in self.modes):
             raise ConversionError("fp16 arithmetic is for float activations: use fp16, dynamic-int8 or dynamic-int4")
 
@@ -268,7 +271,7 @@ class Options:
         if self.language:
             lengths: dict[str, Any] = {key: n for key in ("context", "prefill") if (n := getattr(self.language, key))}
             object.__setattr__(self, "task", replace(task or Task(TEXT_GENERATION), **lengths))
-        _check_target(self.target, self.min_runtime)
+        check_target(self.target, self.min_runtime)
         if self.target == "micro" and self.quantization and self.quantization.fp16_arithmetic:
             raise ConversionError("TFLite Micro has no fp16 arithmetic. Use int8, or no quantization.")
         if self.optimize not in (None, SPEED):
@@ -287,7 +290,7 @@ def as_task(task: str | Task | None) -> Task | None:
     return task if isinstance(task, Task | None) else Task(task)
 
 
-def _check_target(name: str, min_runtime: str | None) -> None:
+def check_target(name: str, min_runtime: str | None) -> None:
     if not isinstance(name, str) or name not in TARGETS:
         raise ConversionError(f"{name!r} is not a target. Choose from {', '.join(TARGETS)}.")
     if min_runtime is None:

@@ -89,6 +89,13 @@ def test_a_higher_budget_takes_wider_weights(least, weights):
     assert stored == {weights, "FLOAT32"} and snr(model(unseen), module(unseen)) > least
 
 
+@pytest.mark.filterwarnings("ignore:In float16")
+@pytest.mark.parametrize(("options", "mode"), [({}, "float"), ({"fp16_arithmetic": True}, "fp16")])
+def test_a_file_with_every_layer_raised_is_not_named_after_a_narrow_mode(options, mode):
+    model = auto(dense(32, 64, 16), list(torch.randn(8, 1, 32)), min_snr=100, **options)
+    assert layers_of(model) == [FLOAT, FLOAT] and f"auto chose {mode}:" in model.summary
+
+
 def test_a_machine_without_dot_products_chooses_for_itself_and_says_so(capabilities):
     module, data = convolutions(32, 32, 32, 32), images(32)
     capabilities.clear()
@@ -147,8 +154,24 @@ def test_without_data_it_takes_the_safe_choice(module, target, mode):
 
 @pytest.mark.parametrize("options", [{"min_snr": 20}, {"integer_only": True}, {"boundary": "uint8"}], ids=str)
 def test_some_options_need_data(options):
-    with pytest.raises(ConversionError, match="needs calibration data"):
+    with pytest.raises(ConversionError, match="needs calibration data") as refusal:
         torch2tfl.convert(dense(16, 16), torch.randn(1, 16), quantize=Quantization("auto", **options))
+    assert "dynamic-int8" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("target", "is_offered"), [("cpu", True), ("micro", False)])
+def test_a_mode_without_data_is_offered_only_where_it_runs(target, is_offered):
+    with pytest.raises(ConversionError, match="needs calibration data") as refusal:
+        torch2tfl.convert(dense(16, 16), torch.randn(1, 16), quantize="int8", target=target)
+    assert ("dynamic-int8 needs none" in str(refusal.value)) == is_offered
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"integer_only": True}, "integer-only"), ({"boundary": "int8"}, "a boundary of int8")]
+)
+def test_what_rules_out_float16_arithmetic_is_named(options, cause):
+    with pytest.raises(ConversionError, match=f"which {cause} rules out"):
+        Quantization("auto", fp16_arithmetic=True, **options)
 
 
 class Colours(nn.Module):

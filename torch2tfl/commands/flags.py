@@ -199,11 +199,14 @@ def take_options(given: dict[str, Any], out: str = "") -> Options:
             raise WrongUsage(records.UNVERIFIABLE)
         if given["channels_last"] or given["inputs"]:
             raise WrongUsage("a language model's inputs follow from --context and --prefill, and hold no image")
-    oldest = given.get("min_runtime")
+    try:
+        records.check_target(given.get("target", Options.target), given.get("min_runtime"))
+    except ConversionError as error:  # click has checked the target's name
+        raise WrongUsage(f"--min-runtime: {error}") from None
     try:
         return Options(**_take(given, Options))
     except ConversionError as error:
-        raise WrongUsage(f"--min-runtime: {error}" if oldest is not None else str(error)) from None
+        raise WrongUsage(str(error)) from None
 
 
 def take_arguments(given: dict[str, Any]) -> Arguments:

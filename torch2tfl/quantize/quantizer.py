@@ -10,7 +10,7 @@ from torch2tfl.errors import ConversionError
 from torch2tfl.ir import Constant, Graph, Node, Value
 from torch2tfl.ops import tfl
 from torch2tfl.ops.quantization_support import QuantizedKernels
-from torch2tfl.options import AUTO, Quantization
+from torch2tfl.options import AUTO, DYNAMIC_INT8, Quantization
 from torch2tfl.quantize.calibration import Statistics
 from torch2tfl.quantize.calibration_data import Sample, Samples, held_out
 from torch2tfl.quantize.emitter import Recipe, emit
@@ -58,9 +58,11 @@ def quantize_graph(
     integers = [mode.name for mode in options.modes if mode.integer]
     if samples is None and (integers or options.min_snr):
         what = "an error budget" if options.min_snr else min(integers)
+        demands = options.min_snr or options.integer_only or options.boundary != "float32"
+        would_do = not demands and (DYNAMIC_INT8.weights, DYNAMIC_INT8.activations) in kernels.speeds.products
         raise ConversionError(
             f"{what} needs calibration data: a few dozen real inputs. Pass calibration=, or on the command line "
-            "give --calibration or define get_calibration(). dynamic-int8 needs none."
+            "give --calibration or define get_calibration()." + " dynamic-int8 needs none." * would_do
         )
     with calibrating(samples):
         judging = None

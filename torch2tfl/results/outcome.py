@@ -78,7 +78,13 @@ class Outcome:
 def cost_of_speed(added_bytes: int | None) -> str:
     """The notice of a conversion that was asked for speed."""
     if added_bytes is None:
-        return "Optimising for speed changes only float files for the CPU, so this one is as it would be without."
+        return (
+            "Optimising for speed changes only float files for the CPU, made without quantization or float16 "
+            "arithmetic, so this one is as it would be without."
+        )
     if added_bytes <= 0:
-        return "Optimising for speed found no layer that more weights would make faster, and added nothing to the file."
+        return (
+            "Optimising for speed found no layer that more weights would make faster, and added nothing to the file. "
+            "It is for wide convolutions over a static height and width."
+        )
     return f"Optimising for speed added {size_text(added_bytes)} to the file."
