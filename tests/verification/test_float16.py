@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import warnings
 
 import pytest
 import torch
@@ -101,15 +102,17 @@ def test_verify_and_inspect_read_the_permission_from_the_file(tmp_path):
 
 def test_large_whole_numbers_in_floats_get_a_warning():
     class Positions(nn.Module):
-        def forward(self, x, row):
-            return x.tanh(), (row.floor() * 100 + 1).int()
+        def forward(self, row):
+            return torch.where(row > 0, row.log().int(), 0), (row.floor() * 100 + 1).int()
 
     module = Positions().eval()
-    small, large = ((torch.randn(8), torch.arange(10.0) + start) for start in (0, 50))
+    small, large = ((torch.arange(10.0) + start,) for start in (0, 50))
     with pytest.warns(UserWarning, match=r"(?s)row\.floor\(\).*Floats above 2048 become integers"):
         model = torch2tfl.convert(module, large, quantize=HALF, verify=False)
     assert not torch.equal(in_float16(model, large)[0][1], module(*large)[1])
-    model = torch2tfl.convert(module, small, quantize=HALF, verify=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "On XNNPACK")
+        model = torch2tfl.convert(module, small, quantize=HALF, verify=False)
     assert torch.equal(in_float16(model, small)[0][1], module(*small)[1])
 
 

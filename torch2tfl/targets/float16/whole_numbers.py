@@ -42,6 +42,7 @@ class _Watcher(Interpreter):
         return value.tensor()  # there are few calls, so none is worth keeping
 
     def call(self, node: Node, inputs: Sequence[Any], attrs: dict[str, Any]) -> Sequence[Tensor]:
-        if _makes_integers(node) and (inputs[0].abs() > LARGEST_EXACT).any():
+        # An infinity, such as log(0) among T5's relative positions, is no worse in float16.
+        if _makes_integers(node) and (inputs[0].nan_to_num(0, 0, 0).abs() > LARGEST_EXACT).any():
             self.found.append(node.origin.problem(_HINT))
         return super().call(node, inputs, attrs)
