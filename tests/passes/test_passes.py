@@ -156,6 +156,16 @@ def test_equal_weights_are_stored_once(tied):
     assert len(convert(network, IDS)) < 1.1 * embedding.weight.nbytes
 
 
+def test_a_tied_layer_with_its_own_shift_is_stored_once():
+    embedding, norm, shift = nn.Embedding(500, 64), lively(nn.RMSNorm(64)), torch.randn(500)
+
+    def network(ids):
+        return F.linear(norm(embedding(ids)), embedding.weight) + shift
+
+    assert_converts(network, IDS)
+    assert len(convert(network, IDS)) < 1.1 * embedding.weight.nbytes
+
+
 def test_no_recursion_limit():
     def chain(x):
         for _ in range(600):

@@ -58,8 +58,9 @@ def into_the_layer_before(node: Node) -> Value | None:
     if not layer or not (vector := _per_channel(node)) or not isinstance(_bias(layer), Constant):
         return None
     if node.op in (tfl.add, tfl.sub):
+        shifted = layer.again(bias=node.op(_bias(layer), vector), activation=node.activation)
         layer.filter.uses -= 1  # the new layer reads it in place of the old, and may still take a scale
-        return layer.again(bias=node.op(_bias(layer), vector), activation=node.activation)
+        return shifted
     if not _own_weights(layer):
         return None
     along = [-1 if axis == layer.op.channel_axis else 1 for axis in range(layer.filter.ndim)]
