@@ -161,3 +161,17 @@ def test_random_chain(seed):
         return [_cut(_cut(x, pick), pick) for _ in range(pick.randint(1, 2))]
 
     assert_converts(network, torch.randn(2, 4, 6, 4, generator=torch.Generator().manual_seed(seed)), tolerance=1e-3)
+
+
+def test_a_range_that_may_be_empty_leaves_the_product_whole():
+    layer, x = nn.Linear(16, 16), torch.randn(1, 200, 16)
+
+    def first_rows(x, y):
+        return (layer(x) @ x.mT)[:, : y.shape[0] - 1].sum(1)
+
+    dynamic = [None, {0: Dim("count", min=1, max=100)}]
+    assert_converts(first_rows, x, torch.ones(5), also=[(x, torch.ones(1))], dynamic=dynamic)
+
+
+def test_long_products_of_integers():
+    assert_converts(lambda q, k, v: q @ k.mT @ v, *torch.randint(3, (3, 3, 1024, 2), dtype=torch.int32))

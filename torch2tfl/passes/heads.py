@@ -1,5 +1,7 @@
 """Long attention a few heads at a time, so that the scores stay in the cache from one product to the next."""
 
+import torch
+
 from torch2tfl.ir import Layout, Node, Value
 from torch2tfl.ir.sizes import ceil_div, numel
 from torch2tfl.ops import tfl
@@ -17,6 +19,8 @@ RULES = RuleSet()
 @RULES.rule(tfl.batch_matmul, once=True)
 def head_by_head(node: Node) -> Value | None:
     if not node.is_static or node.adj_x or node.out.ndim < 3 or (count := numel(node.x.shape)) < LEAST:
+        return None
+    if node.out.dtype != torch.float32:  # only floats are computed by regions
         return None
     axis = max(range(node.out.ndim - 2), key=node.out.shape.__getitem__)
     heads, steps = node.out.shape[axis], _steps_to_a_product(node.x)

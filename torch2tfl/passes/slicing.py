@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch2tfl.ir import Constant, Graph, Node, Value, current_builder, transform
-from torch2tfl.ir.sizes import Size, static, symbols_in
+from torch2tfl.ir.sizes import Size, known, static, symbols_in
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import part, reshaped
 from torch2tfl.passes.regions import Plan, Region, Span, contains, equal, hull, plan, shape_of, whole
@@ -44,7 +44,9 @@ class Slicing:
         plans: Plans = {}
 
         def usable(span: Span | None) -> Span | None:
-            return span if span and later.isdisjoint([span.index, *symbols_in([span.begin, span.size])]) else None
+            if not span or not known(span.size > 0):  # XNNPACK fails on an empty product
+                return None
+            return span if later.isdisjoint([span.index, *symbols_in([span.begin, span.size])]) else None
 
         for node in reversed(graph.nodes):
             later.update(node.outputs, node.symbols() if node.op is tfl.define else ())
