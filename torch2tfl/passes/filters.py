@@ -22,6 +22,7 @@ from torch2tfl.passes.taps import (
 from torch2tfl.transforms import RuleSet
 
 MOST_DEPTHWISE_TAPS = 25  # beyond this, XNNPACK runs a depthwise convolution as one tiny product for each channel
+MOST_ROWS = 32  # of a filter that is applied row by row. Each takes several operators, even to be tried.
 
 RULES, FOR_XNNPACK = RuleSet(), RuleSet()
 
@@ -60,7 +61,9 @@ def drop_taps_in_the_padding(node: Node) -> Value | None:
 def skip_the_padding(node: Node, axis: int) -> Value | None:
     """Each row of a dilated filter, or each column, is applied only where it reaches the image."""
     count, gap, size = node.filter.shape[axis], node.dilation[axis - 1], node.out.shape[axis]
-    if not has_plain_weights(node) or count == 1 or node.stride[axis - 1] > 1 or not (found := unpadded(node)):
+    if not has_plain_weights(node) or not 1 < count <= MOST_ROWS:
+        return None
+    if node.stride[axis - 1] > 1 or not (found := unpadded(node)):
         return None
     if gap == 1 and not known(size < int(count / 4 / LEAST_GAIN)):  # too little of what it reads is padding
         return None

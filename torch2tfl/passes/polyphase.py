@@ -16,6 +16,7 @@ from torch2tfl.passes.cost_model import LANES, Form
 from torch2tfl.passes.taps import combined, convolved, framed, has_plain_weights, interleaved, no_bias, unpadded
 
 LARGEST_FACTOR = 16
+LONGEST_FILTER = 256  # along an axis. The matrices that regroup its taps grow with the square of that.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Phase:
     @property
     def window(self) -> range:
         return range(self.start, self.start + len(self.taps))
+
+
+def _may_regroup(layer: Node) -> bool:
+    return has_plain_weights(layer) and max(layer.filter.shape[1:3]) <= LONGEST_FILTER
 
 
 def _phases(factor: int, count: int, source: Callable[[int, int], int | None]) -> list[Phase]:
@@ -43,7 +48,7 @@ def _phases(factor: int, count: int, source: Callable[[int, int], int | None]) -
 def transposed_convolution(layer: Node) -> Value | None:
     """XNNPACK's own kernel multiplies by the zeros between the inputs too."""
     counts = layer.filter.shape[1:3]
-    if not has_plain_weights(layer) or not static(*layer.size) or not 1 < max(layer.stride) <= LARGEST_FACTOR:
+    if not _may_regroup(layer) or not static(*layer.size) or not 1 < max(layer.stride) <= LARGEST_FACTOR:
         return None
     if any(count < step for count, step in zip(counts, layer.stride, strict=True)):
         return None
@@ -59,7 +64,7 @@ def sub_pixel_convolution(layer: Node) -> Value | None:
     """After nearest upsampling, neighbouring taps meet the same pixel, so their weights can be added beforehand."""
     found = unpadded(layer)
     resize = found and found[0].made_by(tfl.resize_nearest_neighbor)
-    if not found or not resize or not has_plain_weights(layer) or layer.stride != [1, 1]:
+    if not found or not resize or not _may_regroup(layer) or layer.stride != [1, 1]:
         return None
     factors = [
         next((factor for factor in range(1, LARGEST_FACTOR + 1) if same(new, factor * old)), 0)
@@ -76,7 +81,7 @@ def sub_pixel_convolution(layer: Node) -> Value | None:
 
 def several_pixels_at_once(layer: Node) -> Value | None:
     """A layer with few channels leaves most lanes idle. Neighbouring pixels can fill them, as further channels."""
-    if not has_plain_weights(layer) or not static(*layer.x.shape[2:]) or not (found := unpadded(layer)):
+    if not _may_regroup(layer) or not static(*layer.x.shape[2:]) or not (found := unpadded(layer)):
         return None
     channels, _, count, depth = layer.filter.shape
     pixels, width, step = LANES // max(channels, 1), layer.out.shape[2], layer.stride[1]

@@ -1,5 +1,6 @@
 """Taking a convolution apart along an axis: its margins, the taps of its filter, the phases of its result."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -93,4 +94,4 @@ def interleaved(phases: Sequence[Value], axis: int, shape: Sequence[Size]) -> Va
 def summed(terms: Sequence[Value], activation: str = "NONE") -> Value:
     """Of two or more."""
     *first, last = terms
-    return tfl.add(summed(first) if len(first) > 1 else first[0], last, activation=activation)
+    return tfl.add(functools.reduce(tfl.add, first), last, activation=activation)
