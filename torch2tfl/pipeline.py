@@ -301,7 +301,8 @@ class _Run:
         return {key: run_passes(fitting, graph) for key, graph in graphs.items()}
 
     def _optimised_for(self, quantization: Quantization | None) -> dict[str, Graph]:
-        return self._fitted(optimise(self.lowered, self.target.xnnpack, quantization).graphs)
+        optimised = optimise(self.lowered, self.target.xnnpack, quantization, streams=self.target.streams)
+        return self._fitted(optimised.graphs)
 
     def _try_out(self, graph: Graph) -> TryOut:
         file, _ = _write(dict.fromkeys(self.interfaces, graph), self.interfaces, self.target)
