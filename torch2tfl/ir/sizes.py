@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch2tfl.ir.lazy import Symbol, torch
@@ -79,6 +79,11 @@ def expression(number: Any) -> Any:
 def simplified(size: Size) -> Size:
     """An int, if the size is the same whatever its symbols are."""
     return int(expression(size)) if isinstance(size, torch.SymInt) and expression(size).is_number else size
+
+
+def typical(size: Size, examples: Mapping[Symbol, int]) -> int:
+    """A dynamic size as it is in the example."""
+    return size if static(size) else max(int(expression(size).xreplace(examples)), 0)
 
 
 def symbols_in(thing: object) -> Iterator[Symbol]:

@@ -5,11 +5,12 @@ float product. The figures were fitted on one x86 core with AVX2, and moved a li
 """
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch2tfl.ir import SMALL, Builder, Constant, Graph, Node, Op, Replacement, Rewrite, Value
-from torch2tfl.ir.sizes import Size, ceil_div, expression, static
+from torch2tfl.ir.sizes import Size, ceil_div, typical
 from torch2tfl.ops import tfl
 from torch2tfl.transforms import RuleSet
 
@@ -99,15 +100,12 @@ class CostModel:
     def _total(self, nodes: Sequence[Node]) -> float:
         """XNNPACK merges a pad into a convolution that alone reads it."""
         readers = [(x.node, node) for node in nodes for x in _inputs([node]) if x.made_by(tfl.pad)]
-        sole = {pad for pad, reader in readers if reader.op.is_layer and sum(pad is p for p, _ in readers) == 1}
+        counts = Counter(pad for pad, _ in readers)
+        sole = {pad for pad, reader in readers if reader.op.is_layer and counts[pad] == 1}
         return sum(self.time(node) for node in nodes if node not in sole)
 
     def _count(self, shape: Sequence[Size]) -> int:
-        return math.prod(size if static(size) else self._example(size) for size in shape)
-
-    def _example(self, size: Size) -> int:
-        number = expression(size)
-        return max(int(number.subs({symbol: self._examples.get(symbol, 1) for symbol in number.free_symbols})), 0)
+        return math.prod(typical(size, self._examples) for size in shape)
 
 
 def _inputs(nodes: Iterable[Node]) -> list[Value]:

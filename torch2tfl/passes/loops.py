@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from torch2tfl.ir import Builder, Graph, Node, Value, constant, current_builder, transform
-from torch2tfl.ir.sizes import Size, ceil_div, expression, numel, static, symbols_in
+from torch2tfl.ir.sizes import Size, ceil_div, expression, numel, static, symbols_in, typical
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import expanded, joined, part, reshaped, resized
 from torch2tfl.passes.movement import merge_slices
-from torch2tfl.passes.scans import MOST_PACKED, WITHIN_A_STEP, is_plain, typical, weight_bytes, weights_outside_scans
+from torch2tfl.passes.scans import MOST_PACKED, WITHIN_A_STEP, is_plain, weight_bytes, weights_outside_scans
 from torch2tfl.transforms import uniform
 from torch2tfl.transforms.nesting import closed
 
@@ -102,8 +102,9 @@ class _Scan:
     @functools.cached_property
     def block(self) -> int:
         """The steps for which entering the inner loop and copying its stack take least time together."""
-        steps, width = self.strides[0], max(sum(typical(numel(y.shape), self.step) for y in self.rows), 1)
-        entry = ENTRY * (1 + sum(self.strides)) // width + typical(self.length, self.step)
+        steps, examples = self.strides[0], self.step.examples
+        width = max(sum(typical(numel(y.shape), examples) for y in self.rows), 1)
+        entry = ENTRY * (1 + sum(self.strides)) // width + typical(self.length, examples)
         return steps * (min(max(math.isqrt(entry // steps), 1), BLOCK) if self.tuned else BLOCK)
 
     def run(self) -> list[Value]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 
 from torch2tfl.ir import Builder, Constant, Graph, Layout, Node, Value, constant, current_builder, transform
-from torch2tfl.ir.sizes import Size, expression, is_one, known, numel, same, same_shape, static
+from torch2tfl.ir.sizes import is_one, known, numel, same, same_shape, typical
 from torch2tfl.ops import tfl
-from torch2tfl.ops.quantized import PACKED
+from torch2tfl.ops.quantized import came_quantized
 from torch2tfl.ops.shaping import activated, joined, part, reshaped, transposed, with_rank
 from torch2tfl.transforms import RuleSet
 
@@ -72,19 +72,10 @@ def weight_bytes(graph: Graph) -> int:
     return sum(x.numel() * x.dtype.itemsize for x in constants)
 
 
-def typical(size: Size, graph: Graph) -> int:
-    return size if static(size) else int(expression(size).xreplace(graph.examples))
-
-
 def is_plain(step: Graph) -> bool:
     """Whether it may be copied at will: it draws no numbers, finds no size, and did not come quantized."""
-    return not any(
-        node.op.graphs
-        or node.op.random
-        or node.op is tfl.fake_quantize
-        or (node.op is tfl.define and node.x not in step.inputs)
-        or any(isinstance(x, Constant) and x.name.endswith(PACKED) for x in node.inputs)
-        for node in step.nodes
+    return not came_quantized(step) and not any(
+        node.op.graphs or node.op.random or (node.op is tfl.define and node.x not in step.inputs) for node in step.nodes
     )
 
 
@@ -128,7 +119,7 @@ def _may_pair(a: Node, b: Node, nodes: list[Node], alone: set[Hashable]) -> bool
         and is_plain(a.step)
         and alone.isdisjoint(x.lineage for node in (a, b) for x in node.step.weights())
         and 2 * weight_bytes(a.step) <= MOST_PACKED
-        and sum(typical(numel(x.shape), a.step) for x in a.step.inputs[a.carried : own]) <= WIDEST_PAIRED
+        and sum(typical(numel(x.shape), a.step.examples) for x in a.step.inputs[a.carried : own]) <= WIDEST_PAIRED
     )
 
 

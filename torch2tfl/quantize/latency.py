@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 
 from torch2tfl.ir import Graph, Node, Value
-from torch2tfl.ir.sizes import Size, expression
+from torch2tfl.ir.sizes import Size, typical
 from torch2tfl.ops import tfl
 from torch2tfl.ops.kernel_speeds import FLOATS, Speeds
 from torch2tfl.options import FLOAT, INT16X8, WEIGHTS_ONLY, Mode
@@ -29,7 +29,7 @@ class Estimate:
 
     def __init__(self, graph: Graph, speeds: Speeds) -> None:
         self._speeds, self._examples, self._readers = speeds, graph.examples, readers_in(graph)
-        self._of_node, self._size = functools.cache(self._of_node), functools.cache(self._size)  # type: ignore[method-assign]
+        self._of_node = functools.cache(self._of_node)  # type: ignore[method-assign]
         self._calls: dict[Node | None, int] = {}
         for node in reversed(list(graph.walk())):
             calls = self._calls.setdefault(node, 1) * (LOOP_STEPS if node.op is tfl.while_ else 1)
@@ -86,10 +86,10 @@ class Estimate:
     def _of_product(self, node: Node, mode: Mode) -> float:
         speeds, narrow = self._speeds, mode.integer or mode.dynamic
         if node.op.is_layer:
-            shape = list(map(self._size, map(expression, node.filter.shape)))
+            shape = list(map(self._size, node.filter.shape))
             taps, terms, weights = math.prod(shape[1:-1]), shape[-1], math.prod(shape)
         else:
-            taps, terms, weights = 1, self._size(expression(node.x.shape[-2 if node.adj_x else -1])), 0
+            taps, terms, weights = 1, self._size(node.x.shape[-2 if node.adj_x else -1]), 0
         results = self._elements(node.out)
         if node.op.channel_axis:
             return results * taps * speeds.depthwise[mode.integer]
@@ -108,13 +108,10 @@ class Estimate:
         return time + mode.dynamic * self._elements(node.x) * speeds.dynamic_input
 
     def _elements(self, x: Value) -> int:
-        return math.prod(self._size(expression(n)) for n in x.shape)
+        return math.prod(map(self._size, x.shape))
 
     def _size(self, size: Size) -> int:
-        """A dynamic size counts as in the example."""
-        if isinstance(size, int):
-            return size
-        return max(int(size.subs({symbol: self._examples.get(symbol, 1) for symbol in size.free_symbols})), 1)
+        return size if isinstance(size, int) else max(typical(size, self._examples), 1)
 
 
 def _bytes(node: Node, mode: Mode) -> float:

@@ -12,7 +12,7 @@ from sympy import Symbol
 
 from torch2tfl.ir import Constant, Graph, Origin, Value
 from torch2tfl.ir.dtypes import dtype_name
-from torch2tfl.ir.sizes import expression, static
+from torch2tfl.ir.sizes import static, typical
 from torch2tfl.serialize.buffers import Slot, append_buffers, fits_flatbuffer
 from torch2tfl.serialize.state import setup_of, with_variables
 from torch2tfl.serialize.steps import Step, refuse_overlong, steps_of, with_distinct_outputs
@@ -152,7 +152,7 @@ class _Writer:
 
     def tensor(self, value: Value, name: str, examples: Mapping[Symbol, int], index: Callable[..., int]) -> int:
         kind = getattr(tflite.TensorType, (value.encoding.dtype if value.encoding else dtype_name(value.dtype)).upper())
-        shape = [size if static(size) else max(int(expression(size).xreplace(examples)), 1) for size in value.shape]
+        shape = [size if static(size) else max(typical(size, examples), 1) for size in value.shape]
         fields = {"Name": name, "Type": kind, "Shape": self.ints(shape), "HasRank": True}
         if not static(*value.shape):
             fields["ShapeSignature"] = self.ints([size if static(size) else -1 for size in value.shape])
