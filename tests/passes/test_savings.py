@@ -199,6 +199,13 @@ def test_dilated_taps_skip_the_padding(tmp_path):
     assert multiplications(module, x, tmp_path) == 512 * 32 * (4 + 16 + 4) ** 2
 
 
+@pytest.mark.parametrize("pool", [nn.Identity(), nn.MaxPool2d(3, 2)])
+def test_a_narrowing_layer_reads_the_parts_as_they_are(pool):
+    wide, narrow = nn.Conv2d(4, 128, 3), mixing(256, 16)
+    names = assert_converts(lambda x: narrow(pool(torch.cat([wide(x).relu(), wide(-x)], 1))), torch.randn(1, 4, 57, 57))
+    assert "CONCATENATION" not in names
+
+
 def test_a_narrowing_layer_goes_before_a_padded_average():
     module = chain(nn.AvgPool2d(3, 1, 1), mixing(256, 16), nn.ReLU())
     names = assert_converts(module, torch.randn(1, 256, 16, 16))

@@ -4,6 +4,7 @@ stand on either side of them.
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import torch
 
@@ -89,24 +90,32 @@ def tap_by_tap(layer: Node, axis: int) -> Value | None:
     return summed(terms, layer.activation)
 
 
-def part_by_part(layer: Node) -> Value | None:
-    """A convolution of joined channels is the sum of those of the parts, of which the resampled can then be moved."""
+def part_by_part(layer: Node, goes_apart: Callable[[Value], object]) -> Value | None:
+    """A convolution of joined channels is the sum of those of the parts.
+
+    A part that is resampled can then be moved. And for a layer that narrows, adding takes less time than joining.
+    """
     found = unpadded(layer)
     join = found and found[0].made_by(tfl.concatenation)
     if not found or not join or join.axis != 3 or not _mixes_all_channels(layer):
         return None
-    if not any(map(_resampling, join.parts)) or not static(*(x.shape[3] for x in join.parts)):
+    if not any(map(goes_apart, join.parts)) or not static(*(x.shape[3] for x in join.parts)):
         return None
     starts = itertools.accumulate((x.shape[3] for x in join.parts), initial=0)
     pairs = [(x, part(layer.filter, 3, start, x.shape[3])) for x, start in zip(join.parts, starts, strict=False)]
-    apart = [(x, filter) for x, filter in pairs if _resampling(x)]
-    if rest := [(x, filter) for x, filter in pairs if not _resampling(x)]:
+    apart = [(x, filter) for x, filter in pairs if goes_apart(x)]
+    if rest := [(x, filter) for x, filter in pairs if not goes_apart(x)]:
         apart.append((joined([x for x, _ in rest], 3), joined([filter for _, filter in rest], 3)))
     terms = [
         convolved(layer, x, found[1], filter, bias=no_bias(layer) if i else layer.bias, activation="NONE")
         for i, (x, filter) in enumerate(apart)
     ]
     return summed(terms, layer.activation)
+
+
+def pooled_before_joining(pool: Node) -> Value | None:
+    join = pool.x.made_only_for_this_by(tfl.concatenation)
+    return join.again(*map(pool.again, join.parts)) if join and join.axis == 3 else None
 
 
 def merged_with_the_layer_before(layer: Node) -> Value | None:
@@ -146,7 +155,11 @@ MOVES = [
     Form(after_the_resampling, (*RESIZES, tfl.average_pool_2d, tfl.mean)),
 ]
 REGROUPINGS = [
-    Form(part_by_part, (tfl.conv_2d,), look_ahead=True),
+    Form(functools.partial(part_by_part, goes_apart=_resampling), (tfl.conv_2d,), look_ahead=True),
     *(Form(functools.partial(tap_by_tap, axis=axis), (tfl.conv_2d,)) for axis in (1, 2)),
 ]
-MERGING = Form(merged_with_the_layer_before, (tfl.conv_2d,))
+FEWER_COPIES = [
+    Form(merged_with_the_layer_before, (tfl.conv_2d,)),
+    Form(functools.partial(part_by_part, goes_apart=bool), (tfl.conv_2d,)),
+    Form(pooled_before_joining, (tfl.max_pool_2d, tfl.average_pool_2d)),
+]

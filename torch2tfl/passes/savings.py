@@ -13,7 +13,7 @@ USUAL_PRICE, PRICE_FOR_SPEED = 2.0, 0.03
 
 _WHOLE_LAYERS = [*resampling.MOVES, polyphase.TRANSPOSED]
 _AROUND_RESAMPLING = [*_WHOLE_LAYERS, *resampling.REGROUPINGS, polyphase.SUB_PIXEL]
-_WITHIN_LAYERS = [resampling.MERGING, polyphase.NARROW, *filters.FORMS]
+_WITHIN_LAYERS = [*resampling.FEWER_COPIES, polyphase.NARROW, *filters.FORMS]
 
 
 def around_resampling(graph: Graph, in_float: bool, price: float = USUAL_PRICE) -> Graph:

@@ -16,7 +16,7 @@ LEAST_CHANNELS = 256  # with fewer, moving the data costs more than is gained
 FEW_ROWS = 64
 FULL_COLUMNS = (16, 32, 64)  # rows that fill the kernel's tiles, once they are its columns
 WIDEST = 2**14  # channels. A wider result is slow to transpose, and its bias of zeros would take room.
-LAYER_TILE, CONVOLUTION_TILE = 6, 5  # rows, with AVX2. Other processors have the same tile for both.
+LAYER_TILE, CONVOLUTION_TILE = 6, 5  # rows, with AVX2, the one kind of processor on which this was measured
 
 RULES = RuleSet()
 
