@@ -10,6 +10,7 @@ from torch2tfl.ir.lazy import Symbol, torch
 
 Size = Any  # int or torch.SymInt, which supports int's arithmetic
 Shape = tuple[Size, ...]
+TYPICAL_LENGTH = 128  # of a dynamic axis, for an estimate that has no example
 
 
 def static(*sizes: Size) -> bool:

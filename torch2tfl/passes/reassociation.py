@@ -8,7 +8,7 @@ Every head then multiplies all of `x`'s channels and not only its own, so this p
 from dataclasses import dataclass
 
 from torch2tfl.ir import Constant, Node, Value
-from torch2tfl.ir.sizes import Size, is_one, known, numel, same, same_shape, static
+from torch2tfl.ir.sizes import TYPICAL_LENGTH, Size, is_one, known, numel, same, same_shape, static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import reshaped
 from torch2tfl.passes.arrangement import Arrangement
@@ -16,7 +16,6 @@ from torch2tfl.transforms import RuleSet, plain
 
 PACKING = 12  # the kernel packs its right side first, which takes as long as multiplying so many rows by it
 LARGEST_SHARE = 0.7  # of the arithmetic. The new products are narrower, and run less efficiently.
-TYPICAL_LENGTH = 128  # of a dynamic axis of keys
 MOST_MOVES = 6
 
 RULES = RuleSet()

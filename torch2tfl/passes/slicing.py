@@ -14,14 +14,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch2tfl.ir import Constant, Graph, Node, Value, current_builder, transform
-from torch2tfl.ir.sizes import Size, known, static, symbols_in
+from torch2tfl.ir.sizes import TYPICAL_LENGTH, Size, known, static, symbols_in
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import part, reshaped
 from torch2tfl.passes.regions import Plan, Region, Span, contains, equal, hull, plan, shape_of, whole
 
 MOST_REGIONS = 8  # of one value. More become their hull, which keeps the pass linear.
 LARGEST_SHARE = 7 / 8  # of a product. To save less than the rest is not worth the slices.
-TYPICAL_LENGTH = 128  # of a dynamic axis, for that estimate
 LEAST_WEIGHTS, TILE = 2**13, 16  # a layer is split only into parts with so many weights, and whole tiles of channels
 
 Plans = dict[Node, list[Plan]]
