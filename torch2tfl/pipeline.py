@@ -23,7 +23,7 @@ from torch2tfl.generation import Generator, WholeModel
 from torch2tfl.ir import Graph, Origin
 from torch2tfl.model import Model, file_of
 from torch2tfl.ops import tfl
-from torch2tfl.options import SPEED, Calibration, Options, Quantization, Task, VerifyOptions
+from torch2tfl.options import FLOAT, SPEED, Calibration, Options, Quantization, Task, VerifyOptions
 from torch2tfl.passes import optimise
 from torch2tfl.pytorch import plain_settings
 from torch2tfl.quantize import is_quantized
@@ -181,6 +181,7 @@ class _Run:
         self.counts: Counter[str] = Counter()
         self.background = Background()
         self.summary: Summary | None = None
+        self.added_bytes: int | None = None  # to the float graphs, for the sake of speed
         self.verdicts: dict[Runtime, Verdict] = {}
 
     @contextlib.contextmanager
@@ -212,14 +213,13 @@ class _Run:
         with self.stage("lower"):
             self.lowered = self._lowered(captured)
         with self.stage("optimise"):
-            optimised = optimise(
-                self.lowered, target.xnnpack, quantization, self.options.optimize == SPEED, target.streams
-            )
-            self.notices += [cost_of_speed(optimised.added_bytes)] if self.options.optimize else []
-            self.floats = floats = self._fitted(optimised.graphs)
+            self.floats = floats = self._optimised_for(quantization)
         with self.stage("quantize") if quantization else contextlib.nullcontext():
             stand_in = self._stand_in(whole, floats.pop(WHOLE)) if whole else None
             graphs = floats if self.problems else self._quantized(floats, stand_in)
+        if self.options.optimize:
+            in_float = not quantization or bool(self.summary and self.summary.mode == FLOAT.name)
+            self.notices.append(cost_of_speed(self.added_bytes if in_float else None))
         if self.summary and len(graphs) > 1:
             captured.pop(WHOLE, None)
             self.summary = replace(self.summary, float_bytes=lowering.weight_bytes(captured))
@@ -296,13 +296,12 @@ class _Run:
             self.problems += problems_of(error)
         return graphs
 
-    def _fitted(self, graphs: Mapping[str, Graph]) -> dict[str, Graph]:
-        fitting = self.target.before_fitting + self.target.before_quantization
-        return {key: run_passes(fitting, graph) for key, graph in graphs.items()}
-
     def _optimised_for(self, quantization: Quantization | None) -> dict[str, Graph]:
-        optimised = optimise(self.lowered, self.target.xnnpack, quantization, streams=self.target.streams)
-        return self._fitted(optimised.graphs)
+        target = self.target
+        optimised = optimise(self.lowered, target.xnnpack, quantization, self.options.optimize == SPEED, target.streams)
+        self.added_bytes = self.added_bytes if quantization else optimised.added_bytes
+        fitting = target.before_fitting + target.before_quantization
+        return {key: run_passes(fitting, graph) for key, graph in optimised.graphs.items()}
 
     def _try_out(self, graph: Graph) -> TryOut:
         file, _ = _write(dict.fromkeys(self.interfaces, graph), self.interfaces, self.target)

@@ -226,3 +226,12 @@ def test_the_command_line():
     assert chosen["mode"] == document["quantization"]["mode"] and chosen["bytes"] == document["bytes"]
     assert chosen["ms"] > 0 and chosen["snr_db"] >= 20 and len(found["candidates"]) == 5
     assert found["reason"] in Path("p.html").read_text("utf-8")
+
+
+def test_the_float_candidate_is_optimised_for_speed_if_that_is_asked():
+    module, samples = convolutions(128, 128), list(torch.randn(4, 1, 128, 26, 26))
+    options = {"quantize": Quantization("auto", min_snr=90), "calibration": samples, "optimize": "speed"}
+    with pytest.warns(UserWarning, match="speed added"):
+        model = torch2tfl.convert(module, (samples[0],), **options)
+    assert operators(bytes(model)).count("CONV_2D") > 1
+    assert snr(model(samples[1]), module(samples[1])) > 90
