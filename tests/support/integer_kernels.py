@@ -21,7 +21,7 @@ CASES = {
     "fully_connected": (lambda: nn.Linear(12, 7), ROWS),
     "conv_2d": (lambda: nn.Conv2d(8, 6, 3, padding=2, dilation=2, groups=2), IMAGE),
     "depthwise_conv_2d": (lambda: nn.Conv2d(8, 16, 3, groups=8), IMAGE),
-    "transpose_conv": (lambda: nn.ConvTranspose2d(8, 4, 2, 2), IMAGE),
+    "transpose_conv": (lambda: nn.ConvTranspose2d(8, 4, 2), IMAGE),  # with a stride, the CPU gets plain convolutions
     "batch_matmul": (lambda x: x @ other(x).mT, ROWS),
     "max_pool_2d": (lambda x: F.max_pool2d(x, 2), IMAGE),
     "average_pool_2d": (lambda x: F.avg_pool2d(x, 2), IMAGE),
@@ -93,6 +93,6 @@ LAYERS = {
     "dilated": (lambda: nn.Conv2d(8, 6, 3, dilation=2), IMAGE),
     "grouped": (lambda: nn.Conv2d(8, 6, 3, groups=2), IMAGE),
     "depthwise": CASES["depthwise_conv_2d"],
-    "transposed": CASES["transpose_conv"],
+    "transposed": (lambda: nn.ConvTranspose2d(8, 4, 2, 2), IMAGE),
     "embedding": (lambda: nn.Embedding(50, 64), None),
 }
