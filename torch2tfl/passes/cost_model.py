@@ -69,9 +69,12 @@ class CostModel:
         known_gains: dict[Hashable, float] = {}
 
         def gain(node: Node, form: Form) -> float:
+            then = choose if form.look_ahead else None
+            if not form.local:
+                return self._gain(node, form.rewrite, then)
             key = form, repr(node), *(x.uses > 1 for x in _inputs([node]))
-            if not form.local or key not in known_gains:
-                known_gains[key] = self._gain(node, form.rewrite, choose if form.look_ahead else None)
+            if key not in known_gains:
+                known_gains[key] = self._gain(node, form.rewrite, then)
             return known_gains[key]
 
         def choose(node: Node) -> Replacement:

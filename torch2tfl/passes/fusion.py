@@ -4,11 +4,12 @@ import functools
 
 import torch
 
-from torch2tfl.ir import OPS, SMALL, Constant, Node, Value, constant
+from torch2tfl.ir import OPS, SMALL, Constant, Node, Value
 from torch2tfl.ir.sizes import is_one, numel, same, static
 from torch2tfl.ops import tfl
 from torch2tfl.ops.quantized import PACKED
 from torch2tfl.ops.shaping import expanded, inverse, reshaped, transposed
+from torch2tfl.passes.taps import no_bias
 from torch2tfl.transforms import RuleSet, plain
 
 _LAYERS = [op for op in OPS.values() if op.is_layer]
@@ -43,7 +44,7 @@ def _own_weights(layer: Node) -> bool:
 
 
 def _bias(layer: Node) -> Value:
-    return layer.bias or constant([0.0] * layer.out.shape[-1], torch.float32)
+    return layer.bias or no_bias(layer)
 
 
 @RULES.rule(*_FUSED)

@@ -17,13 +17,14 @@ from torch2tfl.ir import Builder, Graph, Node, Value, constant, current_builder,
 from torch2tfl.ir.sizes import Size, ceil_div, expression, numel, static, symbols_in, typical
 from torch2tfl.ops import tfl
 from torch2tfl.ops.shaping import expanded, joined, part, reshaped, resized
+from torch2tfl.passes.concatenation import WIDEST
 from torch2tfl.passes.movement import merge_slices
 from torch2tfl.passes.scans import MOST_PACKED, WITHIN_A_STEP, is_plain, weight_bytes, weights_outside_scans
 from torch2tfl.transforms import uniform
 from torch2tfl.transforms.nesting import closed
 
 BLOCK = 32  # rounds, at most
-MOST_STEPS = 5  # in a round. XNNPACK concatenates no more
+MOST_STEPS = WIDEST  # in a round, whose results are concatenated
 USUAL_STEPS = 4  # where the length is no multiple, and a second loop takes the last steps one by one
 FEWEST_ROUNDS = 8  # that pay for preparing a longer one
 NODE_BYTES = 120  # that an operator and its result take in the file
@@ -49,10 +50,10 @@ def as_loops(graph: Graph, growth: float | None = None) -> Graph:
                 return current_builder().copy(node, inputs, rewritten)
             kept = [position for position, y in enumerate(node.outputs) if position < node.carried or y in read]
             step = rewritten(replace(node.step, outputs=[node.step.outputs[position] for position in kept]).pruned())
-            if growth is not None and is_plain(step):
+            if tuned := growth is not None and is_plain(step):
                 tied = [x for x in step.weights() if x.lineage in outside]
                 step = replace(WITHIN_A_STEP(replace(step, shared=tied)), shared=[])
-            results = dict(zip(kept, _Scan.of(node, inputs, step, copies, growth is not None).run(), strict=True))
+            results = dict(zip(kept, _Scan.of(node, inputs, step, copies, tuned).run(), strict=True))
             return [results.get(position, y) for position, y in enumerate(node.outputs)]
 
         return transform(graph, visit)
@@ -79,7 +80,7 @@ class _Scan:
             inputs[node.carried :][: node.read],
             inputs[node.carried + node.read :],
         )
-        return _Scan(step, start, xs, fixed, node.backward, sizes, copies, tuned and is_plain(step))
+        return _Scan(step, start, xs, fixed, node.backward, sizes, copies, tuned)
 
     @property
     def length(self) -> Size:

@@ -33,8 +33,8 @@ def _mixes_all_channels(layer: Node) -> bool:
     return has_plain_weights(layer) and same(layer.filter.shape[-1], layer.x.shape[-1])
 
 
-def _pointwise(layer: Node | None) -> bool:
-    return bool(layer and _mixes_all_channels(layer) and layer.filter.shape[1:3] == (1, 1) and layer.stride == [1, 1])
+def _pointwise(layer: Node) -> bool:
+    return _mixes_all_channels(layer) and layer.filter.shape[1:3] == (1, 1) and layer.stride == [1, 1]
 
 
 def _resampling(x: Value) -> Node | None:

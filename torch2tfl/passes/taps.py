@@ -68,8 +68,7 @@ def _cropped(x: Value, cuts: Sequence[Sequence[Size]]) -> Value:
 
 def convolved(layer: Node, x: Value, margins: Margins, filter: Value, **changes: Any) -> Value:
     """A convolution like `layer`, of another image by another filter."""
-    gaps = changes.pop("dilation", layer.dilation)
-    dilation = [gap if count > 1 else 1 for gap, count in zip(gaps, filter.shape[1:3], strict=True)]
+    dilation = [gap if count > 1 else 1 for gap, count in zip(layer.dilation, filter.shape[1:3], strict=True)]
     return layer.again(x=framed(x, margins), filter=filter, dilation=dilation, padding="VALID", **changes)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from torch2tfl.ir import Constant, Graph
+from torch2tfl.ir.sizes import ceil_div
 
 SAMPLES = 3  # along each axis
 
@@ -16,7 +17,7 @@ def share_twins(graph: Graph) -> Graph:
     twins: list[Constant] = []
     for x in graph.weights():
         if x.stored is not None:
-            sample = x.stored[tuple(slice(None, None, -(-length // SAMPLES)) for length in x.shape)]
+            sample = x.stored[tuple(slice(None, None, ceil_div(length, SAMPLES)) for length in x.shape)]
             other, elements = first.setdefault((x.shape, x.stored.dtype, *sample.flatten().tolist()), (x, x.stored))
             if other is not x and torch.equal(elements, x.stored):
                 twins += [other, x]

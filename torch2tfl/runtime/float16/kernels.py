@@ -14,12 +14,12 @@ from torch import Tensor
 
 from torch2tfl.fileformat import schema
 from torch2tfl.fileformat.reader import Operator
+from torch2tfl.ir import ACTIVATIONS
 
 SMALLEST = torch.finfo(torch.float16).smallest_normal
 LARGEST_ANGLE = 1600.0  # beyond 256 turns, SIN and COS give any number
 POOLED_AT_ONCE = 9
 _LARGEST_SUBNORMAL = SMALLEST * (1 - 2**-10)
-_BOUNDS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 
 
 def rounded(x: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def rounded(x: Tensor) -> Tensor:
 
 
 def activated(operator: Operator, y: Tensor) -> Tensor:
-    bounds = _BOUNDS.get(_option(operator, "FusedActivationFunction"))
+    bounds = ACTIVATIONS.get(_option(operator, "FusedActivationFunction"))
     return y.clamp(*bounds) if bounds else y
 
 
